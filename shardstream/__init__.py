@@ -1,0 +1,87 @@
+"""Build TFRecord and Parquet shards, and stream them from object storage into distributed PyTorch training.
+
+Names load on first use: a build machine has no torch, and `shardstream --help` should not wait for pyarrow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from shardstream.errors import (
+    AccessError,
+    BuildError,
+    CheckpointError,
+    DamagedError,
+    DataError,
+    NotFoundError,
+    SchemaError,
+    ShardstreamError,
+    StoreError,
+    TransformError,
+    UsageError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from shardstream.building.api import build
+    from shardstream.building.writer import ShardWriter
+    from shardstream.formats.files import Files
+    from shardstream.order.settings import Shuffle
+    from shardstream.reading.mix import Mix
+    from shardstream.training.dataset import ShardedIterableDataset
+    from shardstream.training.loader import StreamLoader
+    from shardstream.training.map_dataset import ShardedDataset
+    from shardstream.training.remote import RemoteDataLoader
+
+__version__ = "0.1.0"
+
+_LAZY = {
+    "build": "building.api",
+    "ShardWriter": "building.writer",
+    "Files": "formats.files",
+    "Shuffle": "order.settings",
+    "Mix": "reading.mix",
+    "ShardedIterableDataset": "training.dataset",
+    "StreamLoader": "training.loader",
+    "ShardedDataset": "training.map_dataset",
+    "RemoteDataLoader": "training.remote",
+}
+
+__all__ = [
+    "AccessError",
+    "BuildError",
+    "CheckpointError",
+    "DamagedError",
+    "DataError",
+    "Files",
+    "Mix",
+    "NotFoundError",
+    "RemoteDataLoader",
+    "SchemaError",
+    "ShardWriter",
+    "ShardedDataset",
+    "ShardedIterableDataset",
+    "ShardstreamError",
+    "Shuffle",
+    "StoreError",
+    "StreamLoader",
+    "TransformError",
+    "UsageError",
+    "WorkerError",
+    "build",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+    except ModuleNotFoundError as error:
+        if error.name not in ("torch", "ray"):
+            raise
+        message = f"shardstream.{name} needs {error.name}. Install it, or shardstream with its [{error.name}] extra."
+        raise ModuleNotFoundError(message, name=error.name) from error
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})

@@ -1,0 +1,114 @@
+"""The shard formats, behind one protocol. Each is a module or package with the functions of `Format`."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, cast
+
+if TYPE_CHECKING:
+    import numpy as np
+    import pyarrow as pa
+
+    from shardstream.catalog import Catalog
+    from shardstream.manifest import Shard
+    from shardstream.schema import Schema
+    from shardstream.storage import Entry, Store
+
+# Decoded records, by column. A dense column is a writable, C-contiguous array of shape (records, *column.shape).
+# Any other is a list with an item a record: None, a NumPy scalar or array, bytes, str, or a nested Python value.
+Columns = dict[str, Any]
+
+# The `columns=` argument: names, or names with the type to read each as.
+Selection = Sequence[str] | Mapping[str, str] | None
+
+
+class Block(NamedTuple):
+    """Records [start, stop) of one shard, counted from the shard's first.
+
+    A block is whole units, unless it is `streamed`: then it lies inside one unit that is too large to hold, which is
+    read front to back in bounded pieces. The next streamed block of that unit usually starts where this one stops.
+    """
+
+    shard: int
+    start: int
+    stop: int
+    streamed: bool = False
+
+
+class Window(Protocol):
+    """Blocks that are in memory together. Call `fetch` once for each, then `seal`, then `take` at will."""
+
+    def fetch(self, number: int) -> None:
+        """Read and verify one block. Many threads call this at once."""
+
+    def seal(self) -> None: ...
+
+    def take(self, start: int, stop: int) -> Columns:
+        """Decode the records `order[start:stop]`. The result shares no memory with the window. Thread-safe."""
+
+
+class Reader(Protocol):
+    """One consumer's access to a dataset, with its bounded caches of indexes and footers. It starts no thread."""
+
+    def window(self, blocks: Sequence[Block], order: np.ndarray) -> Window:
+        """`order` (int64) counts through the blocks' records laid end to end. It may skip and repeat records."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class WriteOptions:
+    compression: str | None = None  # None is the format's default
+    expected_bytes: int | None = None  # a guess at the whole dataset's size; small datasets get small units
+    text_index: bool = False  # TFRecord: also make the `offset length` index that DALI and `tfrecord` read
+
+
+@dataclass(frozen=True)
+class Description:
+    """What writing or examining one file found out."""
+
+    shard: Shard
+    files: Mapping[str, bytes] = field(default_factory=dict)  # indexes to store, by path under the dataset's folder
+    findings: Any = None  # JSON, from `describe`, for `merge`
+
+
+class Writer(Protocol):
+    """Writes one shard to a sink, front to back, in bounded memory."""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes the shard would take if it were finished now."""
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        """`batch` has the `arrow_schema` of the writer's schema. Nulls and array lengths are as they come."""
+
+    def finish(self, path: str) -> Description:
+        """Flush everything to the sink, and leave it open. `path` is the shard's name in the dataset."""
+
+
+class Format(Protocol):
+    def check_options(self, options: WriteOptions) -> None:
+        """Raise UsageError for options that this format cannot honour."""
+
+    def writer(self, sink: BinaryIO, schema: Schema, options: WriteOptions) -> Writer: ...
+
+    def describe(self, store: Store, entry: Entry, *, thorough: bool, text_index: bool = False) -> Description:
+        """Examine a file that anything wrote. `thorough` reads all of it and takes checksums, as `index` does."""
+
+    def merge(self, described: Sequence[Description]) -> Schema:
+        """The one schema that holds every record of these files."""
+
+    def select(self, schema: Schema, columns: Selection) -> Schema:
+        """The columns to read, with the types to deliver them as."""
+
+    def reader(self, catalog: Catalog, schema: Schema) -> Reader:
+        """`schema` comes from `select`. Shards may store narrower types than it has, or lack a nullable column."""
+
+    def verify(self, catalog: Catalog, shard: Shard) -> Iterator[str]:
+        """Read all of a shard and its index in bounded memory, and describe each damage found."""
+
+
+def get_format(name: str) -> Format:
+    return cast(Format, importlib.import_module(f"{__name__}.{name}"))

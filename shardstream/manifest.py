@@ -1,0 +1,268 @@
+"""The manifest: one immutable, numbered JSON file that lists a dataset's shards and schema.
+
+Versions count from 1 with no gaps, so the newest can be found by probing names where a store cannot list. The file
+opens with a checksum of the rest of itself. Shard entries stay as parsed JSON until one is asked for, and are checked
+in bulk, which keeps opening a dataset about as cheap as parsing the file.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from shardstream.errors import DamagedError, DataError, NotFoundError
+from shardstream.schema import Column, Schema
+
+if TYPE_CHECKING:
+    from shardstream.storage import Store
+
+FORMAT_VERSION = 1
+META_DIR = "_shardstream"
+FORMATS = ("tfrecord", "parquet", "files")
+MAX_MANIFEST_BYTES = 2**30
+MAX_RECORDS = 2**53
+
+_HEAD = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
+_ESCAPING_PATH = re.compile(r"[/\\\0]\.\.[/\\\0]|\0[/\\\0]")
+
+
+def digest(data: bytes | memoryview) -> str:
+    """The checksum of everything small that shardstream stores: 64 bits of SHA-256, in hex."""
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+class Segment(NamedTuple):
+    """A stretch of a shard whose records are of like size, and that can be entered every `stride` records.
+
+    The records from one entry point to the next are a *unit*: a Parquet row group, the span between two offsets of a
+    TFRecord index, or a whole compressed TFRecord file. Only a segment's last unit may be short. `bytes` is what the
+    segment takes in a reader's memory with all its columns.
+    """
+
+    records: int
+    stride: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Shard:
+    """One file of a dataset."""
+
+    path: str  # relative to the manifest's root
+    records: int
+    bytes: int
+    segments: tuple[Segment, ...]
+    signature: str  # a digest that changes with the content, and that opening the file in place can also compute
+    decoded: Mapping[str, int] = field(default_factory=dict)  # bytes in memory, by column
+    checksum: str | None = None  # "crc32:" and 8 hex digits, of the whole file; None if nobody has read all of it
+    index: str | None = None  # the digest of the shard's index file, if it has one
+    details: Mapping[str, Any] = field(default_factory=dict)  # JSON that belongs to the shard's format
+
+    @property
+    def index_path(self) -> str:
+        return f"{META_DIR}/index/{self.path}.{self.index}.idx"
+
+    def unit_starts(self) -> np.ndarray:
+        """The first record of each unit, and then the number of records."""
+        starts, first = [], 0
+        for segment in self.segments:
+            starts.append(np.arange(first, first + segment.records, segment.stride, dtype=np.int64))
+            first += segment.records
+        return np.concatenate([*starts, np.array([first], np.int64)])
+
+    def to_json(self, names: Sequence[str]) -> dict[str, Any]:
+        """`names` gives the order of the `decoded` list."""
+        stored = {
+            "path": self.path,
+            "records": self.records,
+            "bytes": self.bytes,
+            "segments": [int(number) for segment in self.segments for number in segment],
+            "signature": self.signature,
+            "decoded": [int(self.decoded.get(name, 0)) for name in names],
+        }
+        extras = {"checksum": self.checksum, "index": self.index, "details": dict(self.details)}
+        return stored | {key: value for key, value in extras.items() if value}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], names: Sequence[str]) -> Shard:
+        flat = stored["segments"]
+        return cls(
+            stored["path"],
+            stored["records"],
+            stored["bytes"],
+            tuple(Segment(*flat[at : at + 3]) for at in range(0, len(flat), 3)),
+            stored["signature"],
+            dict(zip(names, stored["decoded"], strict=True)),
+            stored.get("checksum"),
+            stored.get("index"),
+            dict(stored.get("details", {})),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    """A version of a dataset. Make one with `Manifest.of`."""
+
+    format: str
+    schema: Schema
+    entries: Sequence[Mapping[str, Any]]  # the shards, as JSON
+    fingerprint: str  # names the records and their layout, wherever the files lie; checkpoints hold it
+    version: int = 1  # 0 for files that were opened in place and have no stored manifest
+    root: str | None = None  # the URL that paths are relative to, if that is not the manifest's own folder
+    history: Sequence[Mapping[str, Any]] = ()  # how each version up to this one was made
+
+    @classmethod
+    def of(
+        cls,
+        format: str,
+        schema: Schema,
+        shards: Iterable[Shard],
+        *,
+        version: int = 1,
+        root: str | None = None,
+        history: Sequence[Mapping[str, Any]] = (),
+    ) -> Manifest:
+        names = [column.name for column in schema]
+        entries = [shard.to_json(names) for shard in shards]
+        identity = [[entry[key] for key in ("path", "bytes", "segments", "signature")] for entry in entries]
+        return cls(format, schema, entries, digest(json.dumps([format, identity]).encode()), version, root, history)
+
+    def shard(self, number: int) -> Shard:
+        try:
+            return Shard.from_json(self.entries[number], [column.name for column in self.schema])
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedError(f"the manifest's entry for shard {number} is malformed. Restore the file.") from error
+
+    def shards(self) -> Iterator[Shard]:
+        return map(self.shard, range(len(self.entries)))
+
+    @cached_property
+    def starts(self) -> np.ndarray:
+        """The id of each shard's first record, and then the number of records."""
+        return np.concatenate([[0], np.cumsum(_counts([entry["records"] for entry in self.entries]))])
+
+    @cached_property
+    def segments(self) -> np.ndarray:
+        """Every segment of the dataset in order, as rows of (records, stride, bytes)."""
+        return _counts(list(chain.from_iterable([entry["segments"] for entry in self.entries]))).reshape(-1, 3)
+
+    @property
+    def records(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def bytes(self) -> int:
+        return sum(entry["bytes"] for entry in self.entries)
+
+
+def _counts(values: list[Any]) -> np.ndarray:
+    counts = np.array(values) if values else np.zeros(0, np.int64)
+    if counts.ndim != 1 or counts.dtype != np.int64 or (counts < 0).any() or counts.sum(dtype=float) >= 2**62:
+        raise ValueError("a count is negative, too large or not a whole number")
+    return counts
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    head = {
+        "format_version": FORMAT_VERSION,
+        "version": manifest.version,
+        "format": manifest.format,
+        "fingerprint": manifest.fingerprint,
+        "root": manifest.root,
+        "columns": [column.to_json() for column in manifest.schema],
+        "history": list(manifest.history),
+    }
+    compact = json.JSONEncoder(separators=(",", ":")).encode
+    lines = ",\n".join(map(compact, manifest.entries))
+    body = f'{compact(head)[1:-1]},\n"shards":[\n{lines}\n]}}\n'.encode()
+    return b'{"checksum":"%s",' % digest(body).encode() + body
+
+
+def decode_manifest(data: bytes, place: str) -> Manifest:
+    """Parse and check a manifest. `place` names it in errors."""
+    try:
+        stored = json.loads(data)
+        newer = stored["format_version"] > FORMAT_VERSION
+        manifest = None if newer else _checked(data, stored)
+    except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise DamagedError(
+            f"{place}: the manifest is damaged ({cause}). Restore it from a copy, or build the dataset again."
+        ) from error
+    if manifest is None:
+        raise DataError(
+            f"{place}: format_version is {stored['format_version']}, and this shardstream reads up to "
+            f"{FORMAT_VERSION}. Upgrade shardstream."
+        )
+    return manifest
+
+
+def _checked(data: bytes, stored: dict[str, Any]) -> Manifest:
+    head = _HEAD.match(data)
+    if not head or head[1].decode() != digest(memoryview(data)[head.end() :]):
+        raise ValueError("its checksum does not match")
+    kinds = {"fingerprint": str, "version": int, "root": (str, type(None)), "history": list, "shards": list}
+    for key, kind in kinds.items():
+        if not isinstance(stored[key], kind):  # type: ignore[arg-type]
+            raise ValueError(f"{key!r} has the wrong type")
+    if stored["format"] not in FORMATS:
+        raise ValueError(f"{stored['format']!r} is not a format")
+    schema = tuple(Column.from_json(column) for column in stored["columns"])
+    fields = (stored[key] for key in ("shards", "fingerprint", "version", "root", "history"))
+    manifest = Manifest(stored["format"], schema, *fields)
+    if _ESCAPING_PATH.search("\0" + "\0".join([entry["path"] for entry in manifest.entries] or ["."]) + "\0"):
+        raise ValueError("a shard's path leads outside the dataset")
+    _counts([entry["bytes"] for entry in manifest.entries])
+    segments = manifest.segments
+    ends = np.concatenate([[0], np.cumsum(segments[:, 0])])
+    lengths = np.array([0] + [len(entry["segments"]) for entry in manifest.entries])
+    whole = not (lengths % 3).any() and np.array_equal(ends[np.cumsum(lengths) // 3], manifest.starts)
+    if not whole or (segments[:, :2] < 1).any():
+        raise ValueError("a shard's segments do not add up to its records")
+    if manifest.records > MAX_RECORDS:
+        raise ValueError(f"it counts more than {MAX_RECORDS} records")
+    return manifest
+
+
+def manifest_path(version: int) -> str:
+    return f"{META_DIR}/manifest-{version:06d}.json"
+
+
+def latest_version(store: Store) -> int:
+    """The newest published version, or 0. It takes O(log versions) requests and no listing."""
+    present, absent = 0, 1
+    while store.stat(manifest_path(absent)) is not None:
+        if absent >= 2**32:
+            raise DataError(f"{store.url}: the server claims to hold every file it is asked for. Check the URL.")
+        present, absent = absent, absent * 2
+    while absent - present > 1:
+        middle = (present + absent) // 2
+        present, absent = (present, middle) if store.stat(manifest_path(middle)) is None else (middle, absent)
+    return present
+
+
+def read_manifest(store: Store, version: int) -> Manifest:
+    path = manifest_path(version)
+    place = store.locate(path)
+    entry = store.stat(path)
+    if entry is None:
+        newest = latest_version(store)
+        advice = f"Its newest version is {newest}." if newest else "No dataset has been published there."
+        raise NotFoundError(f"{store.url} has no version {version}. {advice}")
+    if entry.size > MAX_MANIFEST_BYTES:
+        raise DataError(
+            f"{place}: the manifest takes {entry.size} bytes, past the limit of {MAX_MANIFEST_BYTES}. "
+            "Rebuild the dataset with larger shards."
+        )
+    manifest = store.read_checked(path, 0, entry.size, lambda data: decode_manifest(bytes(data), place))
+    if manifest.version != version:
+        raise DamagedError(f"{place}: the file holds version {manifest.version}. Restore its original name.")
+    return manifest

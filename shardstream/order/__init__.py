@@ -1,0 +1,1 @@
+"""Who reads what, and when. Pure arithmetic: no I/O and no threads."""
