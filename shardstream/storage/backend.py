@@ -1,0 +1,131 @@
+"""What `Store` asks of a local or remote backend, and what the two share."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol
+
+from shardstream.errors import DamagedError, DataError, StoreError
+
+
+class Entry(NamedTuple):
+    """An object in a store. `stamp` is its ETag, generation or modification time, and is opaque."""
+
+    path: str
+    size: int
+    stamp: str = ""
+
+
+class CancelledError(StoreError):
+    """The request was abandoned by `Store.cancel`."""
+
+
+class Upload(Protocol):
+    """An object being written. Nothing is visible under its name before `commit`."""
+
+    def write(self, data: memoryview) -> None: ...
+
+    def commit(self) -> None: ...
+
+    def abort(self) -> None:
+        """Drop what was written. Never raises."""
+
+
+class Backend(Protocol):
+    """The methods of `Store`, with arguments already checked."""
+
+    def stat(self, path: str) -> Entry | None: ...
+
+    def walk(self, folder: str, stem: str, depth: int | None) -> Iterator[Entry]:
+        """In order of path, what lies under `folder` ("" or ending in "/") and goes on with `stem`."""
+
+    def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes: ...
+
+    def read_into(self, path: str, start: int, view: memoryview) -> None: ...
+
+    def read_objects(self, entries: Sequence[Entry]) -> list[bytes]: ...
+
+    def create(self, path: str, data: bytes) -> bool: ...
+
+    def upload(self, path: str) -> Upload: ...
+
+    def delete(self, paths: Sequence[str]) -> None: ...
+
+
+class Scope:
+    """The counters and the requests in flight of one Store in one process. A forked child starts afresh."""
+
+    def __init__(self) -> None:
+        self.reset()
+        _SCOPES.add(self)
+
+    def reset(self) -> None:
+        self.cancelled = False
+        self._lock = threading.Lock()
+        self._counts = {"requests": 0, "bytes": 0, "retries": 0}
+        self._waiting: set[Future[Any]] = set()
+
+    def count(self, *, requests: int = 0, received: int = 0, retries: int = 0) -> None:
+        with self._lock:
+            self._counts["requests"] += requests
+            self._counts["bytes"] += received
+            self._counts["retries"] += retries
+
+    def counters(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._counts)
+
+    def check(self) -> None:
+        if self.cancelled:
+            raise CancelledError("the request was abandoned because its reader was closed")
+
+    def watch(self, future: Future[Any]) -> None:
+        """Cancel `future` along with this scope, until it is forgotten."""
+        with self._lock:
+            self._waiting.add(future)
+        if self.cancelled:
+            future.cancel()
+
+    def forget(self, future: Future[Any]) -> None:
+        with self._lock:
+            self._waiting.discard(future)
+
+    def cancel(self) -> None:
+        # No lock: a finaliser may call this in a thread that is inside `count`. Copying a set is atomic.
+        self.cancelled = True
+        for future in self._waiting.copy():
+            future.cancel()
+
+
+_SCOPES: weakref.WeakSet[Scope] = weakref.WeakSet()
+
+
+def _reset_scopes() -> None:
+    for scope in _SCOPES:
+        scope.reset()
+
+
+os.register_at_fork(after_in_child=_reset_scopes)
+
+
+def too_short(place: str, size: int | None, end: int) -> DamagedError:
+    found = "ends" if size is None else f"has {size} bytes and ends"
+    return DamagedError(
+        f"{place}: the file {found} before byte {end}. It was truncated or replaced; restore it from a copy."
+    )
+
+
+def too_long(place: str, limit: int) -> DataError:
+    return DataError(f"{place}: the file is larger than the limit of {limit} bytes. Check that it is the right file.")
+
+
+def changed(place: str, listed: int, size: int | None) -> DamagedError:
+    now = "is gone" if size is None else f"now has {size}"
+    return DamagedError(
+        f"{place}: the object had {listed} bytes when it was listed and {now}. "
+        "Restore it, or list the files again (run `shardstream index` again if the listing was saved)."
+    )

@@ -1,0 +1,276 @@
+"""A local folder: plain system calls, with files published by `link` or `rename` once they are on disk."""
+
+from __future__ import annotations
+
+import errno
+import os
+import re
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
+from shardstream.storage.backend import Entry, Scope, changed, too_long, too_short
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR)
+_NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
+_UNFINISHED = re.compile(r"(.*/)?\.([^/]*)\.[0-9a-f]{16}\.tmp", re.DOTALL)
+
+
+def unfinished_name(path: str) -> str | None:
+    """If `path` is the temporary file of a local write, such as a killed process leaves: the name it was to get."""
+    found = _UNFINISHED.fullmatch(path)
+    return found and (found[1] or "") + found[2]
+
+
+def _explain(error: OSError, place: str, action: str) -> StoreError:
+    cause = os.strerror(error.errno) if error.errno else str(error)
+    if error.errno in _ABSENT and action == "read":
+        return NotFoundError(f"{place} does not exist. Check the path.")
+    if error.errno in (errno.EACCES, errno.EPERM, errno.EROFS):
+        return AccessError(f"{place}: cannot {action} it ({cause}). Check its permissions, or use another folder.")
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return StoreError(f"{place}: cannot {action} it ({cause}). Free some space or raise the quota, and run again.")
+    if error.errno in (errno.ENOTDIR, errno.EEXIST):
+        return StoreError(f"{place}: cannot {action} it, as a file stands where a folder must be. Use another path.")
+    return StoreError(f"{place}: cannot {action} it ({cause}). Check the path and its disk.")
+
+
+def _entry(path: str, status: os.stat_result) -> Entry:
+    return Entry(path, status.st_size, f"{status.st_mtime_ns:x}")
+
+
+class LocalBackend:
+    def __init__(self, root: str, scope: Scope) -> None:
+        self._root = root
+        self._scope = scope
+
+    def _place(self, path: str) -> str:
+        return f"{self._root.rstrip('/')}/{path}" if path else self._root
+
+    def stat(self, path: str) -> Entry | None:
+        self._scope.check()
+        self._scope.count(requests=1)
+        try:
+            status = os.stat(self._place(path))
+        except OSError as error:
+            if error.errno in (*_ABSENT, errno.ENAMETOOLONG):
+                return None
+            raise _explain(error, self._place(path), "read") from error
+        return _entry(path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def walk(self, folder: str, stem: str, depth: int | None, above: tuple[str, ...] = ()) -> Iterator[Entry]:
+        """Links are followed, except back to a folder `above`. Only the names of the open folders are in memory."""
+        place = self._place(folder)
+        real = os.path.realpath(place)
+        if real in above:
+            return
+        self._scope.check()
+        self._scope.count(requests=1)
+        try:
+            with os.scandir(place) as found:
+                # The slash makes a folder sort where its files do in a bucket.
+                names = sorted(item.name + "/" * _is_folder(item) for item in found if item.name.startswith(stem))
+        except OSError as error:
+            if error.errno in (*_ABSENT, errno.ENAMETOOLONG) or (above and _is_private(folder)):
+                return
+            raise _explain(error, place, "list") from error
+        for name in names:
+            if not name.endswith("/"):
+                if entry := self._listed(folder + name):
+                    yield entry
+            elif depth != 1:
+                yield from self.walk(folder + name, "", depth and depth - 1, (*above, real))
+
+    def _listed(self, path: str) -> Entry | None:
+        place = self._place(path)
+        try:
+            status = os.stat(place)
+        except OSError as error:
+            if os.path.islink(place) and not _is_private(path):
+                raise NotFoundError(
+                    f"{place} is a link that leads nowhere. Restore its target or remove it."
+                ) from error
+            if error.errno in _ABSENT or _is_private(path):
+                return None
+            raise _explain(error, place, "read") from error
+        return _entry(path, status) if stat.S_ISREG(status.st_mode) else None
+
+    def _open(self, path: str) -> tuple[int, int]:
+        """A descriptor, and the file's size."""
+        self._scope.check()
+        descriptor = os.open(self._place(path), os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe would wait for ever
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            os.close(descriptor)
+            raise NotFoundError(f"{self._place(path)} is not a regular file. Check the path.")
+        return descriptor, status.st_size
+
+    def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes:
+        with _Opened(self, path) as (descriptor, size):
+            if end is None:
+                end = max(size, start)
+                if limit is not None and end - start > limit:
+                    raise too_long(self._place(path), limit)
+            return self._pread(path, descriptor, size, start, end)
+
+    def _pread(self, path: str, descriptor: int, size: int, start: int, end: int) -> bytes:
+        if end > size:
+            raise too_short(self._place(path), size, end)
+        pieces, at = [], start
+        while at < end:
+            pieces.append(os.pread(descriptor, end - at, at))
+            if not pieces[-1]:
+                raise too_short(self._place(path), at, end)
+            at += len(pieces[-1])
+        self._scope.count(requests=1, received=end - start)
+        return b"".join(pieces)
+
+    def read_into(self, path: str, start: int, view: memoryview) -> None:
+        with _Opened(self, path) as (descriptor, size):
+            done = 0
+            while done < len(view):
+                got = os.preadv(descriptor, [view[done:]], start + done) if start < size else 0
+                if not got:
+                    raise too_short(self._place(path), size, start + len(view))
+                done += got
+        self._scope.count(requests=1, received=done)
+
+    def read_objects(self, entries: Sequence[Entry]) -> list[bytes]:
+        objects = []
+        for path, listed, _ in entries:
+            try:
+                with _Opened(self, path) as (descriptor, size):
+                    if size != listed:
+                        raise changed(self._place(path), listed, size)
+                    objects.append(self._pread(path, descriptor, size, 0, size))
+            except NotFoundError as error:
+                raise changed(self._place(path), listed, None) from error
+        return objects
+
+    def create(self, path: str, data: bytes) -> bool:
+        upload = self.upload(path)
+        try:
+            upload.write(memoryview(data))
+            return upload.commit_if_absent()
+        finally:
+            upload.abort()
+
+    def upload(self, path: str) -> _Upload:
+        self._scope.check()
+        self._scope.count(requests=1)
+        return _Upload(self._place(path))
+
+    def delete(self, paths: Sequence[str]) -> None:
+        root = os.path.realpath(self._root)
+        for folder in {os.path.dirname(path) for path in paths}:
+            if os.path.commonpath([root, os.path.realpath(self._place(folder))]) != root:
+                raise UsageError(f"{self._place(folder)} links to a folder outside {self._root}: nothing is deleted.")
+        for path in paths:
+            self._scope.check()
+            self._scope.count(requests=1)
+            try:
+                os.unlink(self._place(path))
+            except OSError as error:
+                if error.errno not in _ABSENT:
+                    raise _explain(error, self._place(path), "delete") from error
+
+
+def _is_folder(item: os.DirEntry[str]) -> bool:
+    try:
+        return item.is_dir()
+    except OSError:  # a loop of links, which `_listed` reports
+        return False
+
+
+def _is_private(path: str) -> bool:
+    """Whether `path` belongs to some tool and holds no data, so that being unreadable is no error."""
+    name = os.path.basename(path.rstrip("/"))
+    return name.startswith(".") or name == "lost+found"
+
+
+class _Opened:
+    """A file's descriptor and size for the length of a `with`, with the system's errors explained."""
+
+    __slots__ = ("_descriptor", "_place", "_size")
+
+    def __init__(self, backend: LocalBackend, path: str) -> None:
+        self._place = backend._place(path)
+        try:
+            self._descriptor, self._size = backend._open(path)
+        except StoreError:
+            raise
+        except OSError as error:
+            raise _explain(error, self._place, "read") from error
+
+    def __enter__(self) -> tuple[int, int]:
+        return self._descriptor, self._size
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        os.close(self._descriptor)
+        if isinstance(error, OSError) and not isinstance(error, StoreError):
+            raise _explain(error, self._place, "read") from error
+
+
+class _Upload:
+    def __init__(self, place: str) -> None:
+        self._place = place
+        self._folder, name = os.path.split(place)
+        self._temporary = os.path.join(self._folder, f".{name}.{os.urandom(8).hex()}.tmp")
+        try:
+            os.makedirs(self._folder, exist_ok=True)
+            self._file = open(self._temporary, "xb", buffering=0)  # noqa: SIM115 (closed by commit or abort)
+        except OSError as error:
+            raise _explain(error, place, "write") from error
+
+    def write(self, data: memoryview) -> None:
+        try:
+            while data:
+                data = data[os.write(self._file.fileno(), data) :]
+        except OSError as error:
+            raise _explain(error, self._place, "write") from error
+
+    def commit(self) -> None:
+        try:
+            self._finish()
+            os.replace(self._temporary, self._place)
+        except OSError as error:
+            raise _explain(error, self._place, "write") from error
+        self._sync_folder()
+
+    def commit_if_absent(self) -> bool:
+        try:
+            self._finish()
+        except OSError as error:
+            raise _explain(error, self._place, "write") from error
+        try:
+            os.link(self._temporary, self._place)
+        except FileExistsError:
+            return False
+        except OSError as error:
+            if error.errno not in _NO_LINKS:
+                raise _explain(error, self._place, "write") from error
+            raise StoreError(
+                f"{self._place}: this file system has no hard links, which publishing a file exactly once needs. "
+                "For a mounted bucket give its gs:// or s3:// URL; otherwise write to another disk and copy the result."
+            ) from error
+        self._sync_folder()
+        return True
+
+    def abort(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        with suppress(OSError):
+            os.unlink(self._temporary)
+
+    def _finish(self) -> None:
+        os.fsync(self._file.fileno())
+        self._file.close()
+
+    def _sync_folder(self) -> None:
+        with suppress(OSError):  # some file systems cannot sync a folder
+            descriptor = os.open(self._folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)

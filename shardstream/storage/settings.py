@@ -1,0 +1,46 @@
+"""The storage options that are shardstream's own. All others go to the fsspec filesystem."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from shardstream.errors import UsageError
+
+# Where a Store keeps the secrets it took out of its URL, so that `Store(store.url, store.options)` is the same store.
+URL_LOGIN = "url_login"
+URL_QUERY = "url_query"
+
+
+@dataclass(frozen=True)
+class Settings:
+    request_timeout: float = 30.0  # seconds for one try, and as long again for every 8 MB that it moves
+    max_attempts: int = 10
+    retry_deadline: float = 300.0  # seconds after which no further try starts
+    retry_backoff: float = 0.1  # seconds, at most, before the second try; it doubles with each one after
+    hedge_after: float = 1.0  # seconds, at least, before a straggling read is sent a second time; 0 never does
+    max_requests: int = 64  # at once
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> Settings:
+        chosen: dict[str, Any] = {}
+        for field in fields(cls):
+            if field.name not in options:
+                continue
+            try:
+                value = float(options[field.name])
+            except (TypeError, ValueError):
+                value = math.nan
+            whole, may_be_zero = field.type == "int", field.name in ("retry_backoff", "hedge_after")
+            if not 0 <= value < math.inf or (value == 0 and not may_be_zero) or (whole and value % 1):
+                wanted = "a whole number above 0" if whole else "a number of seconds"
+                raise UsageError(f"the storage option {field.name} is {options[field.name]!r}. Give {wanted}.")
+            chosen[field.name] = int(value) if whole else value
+        return cls(**chosen)
+
+
+def client_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    ours = {URL_LOGIN, URL_QUERY, *(field.name for field in fields(Settings))}
+    return {key: value for key, value in options.items() if key not in ours}

@@ -1,0 +1,153 @@
+"""The one interface to stored bytes."""
+
+from __future__ import annotations
+
+import builtins
+import io
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, BinaryIO, TypeVar, cast
+
+from shardstream.errors import DamagedError, UsageError
+from shardstream.storage.backend import Backend, Entry, Scope, too_long
+from shardstream.storage.local import LocalBackend
+from shardstream.storage.locations import WEB, parse
+from shardstream.storage.settings import URL_LOGIN, URL_QUERY, Settings
+from shardstream.storage.streams import RangeReader, Sink
+
+T = TypeVar("T")
+
+CHECK_ATTEMPTS = 3  # fetches of remote bytes that fail a check, before they count as damage
+_LOCAL_THREADS = 2
+_LOCAL_BUFFER = 2**18
+_REMOTE_BUFFER = 2**22
+
+
+class Store:
+    """A folder in a file system, a bucket or a web server. Paths are relative to it, with forward slashes.
+
+    Every call blocks, and has a deadline. A Store is safe under threads, fork and pickling, and making one sends no
+    request. `url` holds no secret: any that the given URL had have moved to `options`.
+    """
+
+    def __init__(self, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
+        if options is not None and not isinstance(options, Mapping):
+            raise UsageError(f"storage options are a dict of names and values, not a {type(options).__name__}.")
+        location = parse(url)
+        secrets = {URL_LOGIN: location.login, URL_QUERY: location.query}
+        self.options: Mapping[str, Any] = {**(options or {}), **{key: text for key, text in secrets.items() if text}}
+        settings = Settings.of(self.options)
+        self._root = location._replace(login="", query="")
+        self.url = self._root.url
+        self.is_local = not location.scheme
+        self.is_web = location.scheme in WEB  # read-only, and cannot be listed
+        self.concurrency = _LOCAL_THREADS if self.is_local else settings.max_requests
+        self._scope = Scope()
+        self._backend: Backend
+        if self.is_local:
+            self._backend = LocalBackend(self.url, self._scope)
+        else:
+            from shardstream.storage.remote import RemoteBackend
+
+            self._backend = RemoteBackend(self._root, self.options, settings, self._scope)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.url, self.options)
+
+    def __repr__(self) -> str:
+        return f"Store({self.url!r})"
+
+    def scoped(self) -> Store:
+        """The same store and connections, with counters of its own and a `cancel` that touches no other."""
+        return type(self)(self.url, self.options)
+
+    def cancel(self) -> None:
+        """Make this object's requests, in flight and to come, raise CancelledError at once."""
+        self._scope.cancel()
+
+    def counters(self) -> dict[str, int]:
+        """The requests, bytes read and retries of this object in this process."""
+        return self._scope.counters()
+
+    def locate(self, path: str) -> str:
+        return self._root.child(path).url
+
+    def stat(self, path: str) -> Entry | None:
+        """None if there is no such file; a folder is none. It costs one request."""
+        return self._backend.stat(path)
+
+    def list(self, prefix: str = "") -> builtins.list[Entry]:
+        """Every file under the folder `prefix`, sorted by path. An absent folder is empty."""
+        return [*self.walk(prefix)]
+
+    def walk(self, prefix: str = "", *, stem: str = "", depth: int | None = None) -> Iterator[Entry]:
+        """`list`, without holding every Entry, of the paths that go on with `stem` and at most `depth` more parts."""
+        folder = prefix.strip("/")
+        return self._backend.walk(folder + "/" if folder else "", stem, depth)
+
+    def read(self, path: str, start: int = 0, end: int | None = None, *, limit: int | None = None) -> bytes:
+        """Exactly the bytes [start, end), or DamagedError. More than `limit` bytes are refused unread."""
+        start, end = int(start), None if end is None else int(end)
+        if start < 0 or (end is not None and end < start):
+            raise DamagedError(f"{self.locate(path)}: bytes {start} to {end} are not a range. Its index is damaged.")
+        if end is not None and limit is not None and end - start > limit:
+            raise too_long(self.locate(path), limit)
+        return b"" if start == end else self._backend.read(path, start, end, limit)
+
+    def read_into(self, path: str, start: int, buffer: Any) -> None:
+        """Fill a writable, contiguous buffer with the bytes from `start`."""
+        if start < 0:
+            raise DamagedError(f"{self.locate(path)}: byte {start} is before the file. Its index is damaged.")
+        view = memoryview(buffer)
+        if view.nbytes:
+            self._backend.read_into(path, int(start), view.cast("B"))
+
+    def read_objects(self, entries: Sequence[Entry]) -> builtins.list[bytes]:
+        """Whole objects, many at a time. One that is gone or has another size now raises DamagedError."""
+        return self._backend.read_objects(entries)
+
+    def read_checked(
+        self, path: str, start: int, end: int | None, check: Callable[[bytes], T], *, limit: int | None = None
+    ) -> T:
+        return self.rechecking(lambda: check(self.read(path, start, end, limit=limit)))
+
+    def rechecking(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt`, which reads and verifies, again on DamagedError: the network may be to blame."""
+        for _ in range(0 if self.is_local else CHECK_ATTEMPTS - 1):
+            try:
+                return attempt()
+            except DamagedError:
+                self._scope.count(retries=1)
+        return attempt()
+
+    def open(self, path: str, size: int, *, start: int = 0) -> BinaryIO:
+        """A buffered, seekable, read-only file of the object's first `size` bytes, placed at `start`."""
+        raw = RangeReader(partial(self.read_into, path), size, start)
+        return io.BufferedReader(raw, max(1, min(size, _LOCAL_BUFFER if self.is_local else _REMOTE_BUFFER)))
+
+    def create(self, path: str, data: bytes) -> bool:
+        """Publish `data` atomically unless the name is taken. False may be our own retried write: read it back."""
+        return self._backend.create(self._inside(path), bytes(data))
+
+    @contextmanager
+    def write(self, path: str) -> Iterator[BinaryIO]:
+        """Stream an object. It replaces any other of its name on a clean exit, and otherwise never appears."""
+        upload = self._backend.upload(self._inside(path))
+        try:
+            with Sink(upload, self.locate(path)) as sink:
+                yield cast(BinaryIO, sink)
+                sink.publish()
+        except BaseException:
+            upload.abort()
+            raise
+
+    def delete(self, paths: Iterable[str]) -> None:
+        """Absent files are fine. If any path leaves this folder, nothing is deleted."""
+        self._backend.delete([self._inside(path) for path in ([paths] if isinstance(paths, str) else paths)])
+
+    def _inside(self, path: str) -> str:
+        if "\0" in path or {"", ".", ".."} & set(path.replace("\\", "/").split("/")):
+            raise UsageError(f"{path!r} is not a path inside {self.url}, so it is left alone.")
+        return path

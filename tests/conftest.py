@@ -1,0 +1,72 @@
+"""Fixtures for every test. Importing this first keeps all clients on loopback."""
+
+import os
+import uuid
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from tests.support import services
+from tests.support.loopback import stay_on_loopback
+
+stay_on_loopback()
+
+ROOT = Path(__file__).parents[1]
+
+
+class Place(NamedTuple):
+    """A fresh, empty folder in a store, and the storage options that reach it."""
+
+    url: str
+    options: dict
+
+
+@pytest.fixture(scope="session")
+def corpus() -> Path:
+    """Files from other writers, which lie in `shared/corpus` beside or inside the checkout."""
+    for folder in (ROOT.parent / "shared" / "corpus", ROOT / "shared" / "corpus"):
+        if folder.is_dir():
+            return folder
+    pytest.skip("the corpus of files from other writers (../shared/corpus) is absent")
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    program = services.find_minio()
+    if program is None:
+        reason = "MinIO is skipped: there is no minio on PATH, and no micromamba, mamba or conda to install it"
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with services.run_minio(program, tmp_path_factory.mktemp("minio")) as options:
+        yield options
+
+
+@pytest.fixture(scope="session")
+def gcs_server(tmp_path_factory):
+    with services.run_gcs_emulator(tmp_path_factory.mktemp("gcs")) as options:
+        yield options
+
+
+@pytest.fixture
+def minio(minio_server) -> Place:
+    return Place(f"s3://{services.BUCKET}/{uuid.uuid4().hex[:12]}", dict(minio_server))
+
+
+@pytest.fixture
+def gcs(gcs_server) -> Place:
+    return Place(f"gs://{services.BUCKET}/{uuid.uuid4().hex[:12]}", dict(gcs_server))
+
+
+@pytest.fixture(params=["local", "minio", "gcs"])
+def bucket(request, tmp_path) -> Place:
+    return Place(str(tmp_path / "bucket"), {}) if request.param == "local" else request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def serve():
+    """`serve(folder, protocol="http" | "s3" | "gs", latency=0.0)` starts a `tests.support.servers.Server`."""
+    from tests.support.servers import Server
+
+    with ExitStack() as stack:
+        yield lambda folder, protocol="http", **settings: stack.enter_context(Server(folder, protocol, **settings))
