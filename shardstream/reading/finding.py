@@ -1,0 +1,162 @@
+"""Find the shards among the files that a source names, and tell their format from their content.
+
+A file is skipped only when its content is no shard's *and* its name says that it is something else. Any other
+file that cannot be read as a shard is an error: it may be a damaged one, whose records would go missing unnoticed.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from shardstream.errors import DamagedError, DataError, StoreError, UsageError
+from shardstream.manifest import META_DIR, manifest_path
+from shardstream.storage import Entry, Store, expand
+
+T = TypeVar("T")
+F = TypeVar("F")
+Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_HEAD_BYTES = 4096
+_FILES_AT_A_TIME = 4096
+_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+_SHARD_NAME = re.compile(r"\.(parquet|parq|pq|tfrecords?|tfrec|tfr|records?|rio)\b|-\d+-of-\d+", re.IGNORECASE)
+_SIDECAR_SUFFIX = re.compile(
+    r"\.(crc|idx|index|tfindex|tfidx|json|jsonl|md|rst|txt|pdf|html|ya?ml|toml|ini|cfg|xml|csv|tsv|pb|pbtxt|proto|py|"
+    r"ipynb|sh|log|lock|md5|sha1|sha256|png|jpe?g|svg|npy|npz|vocab|model|labels|names)$",
+    re.IGNORECASE,
+)
+_SIDECAR_STEM = re.compile(r"[_.]|readme|licen[cs]e|notice|copying|changelog|manifest|(md5|sha\d+)sums", re.IGNORECASE)
+# These look like shards, but hold only footers or the output of attempts that their job never committed.
+_NEVER_SHARDS = re.compile(r"(^|/)(_metadata|_common_metadata)$|(^|/)_temporary/")
+_TABLE_LOG = re.compile(r"(^|/)_delta_log/|(^|/)metadata/[^/]*\.metadata\.json$")
+
+
+def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tuple[Store, list[Entry], str]:
+    """The store that `source` lies in, its shards in order, and their format. Manifests play no part in this."""
+    place = name_source(source)
+    if not isinstance(source, (str, os.PathLike)) and not source:
+        raise UsageError("the list of shards is empty. Check the pattern that made it.")
+    store, listed = expand(source, options)
+    if any(_TABLE_LOG.search(entry.path) for entry in listed):
+        raise DataError(
+            f"{place} holds a Delta or Iceberg table, whose folder also keeps deleted and rewritten rows. "
+            "Export the table to plain Parquet, or pass the list of its current files."
+        )
+    listed = [entry for entry in listed if not _NEVER_SHARDS.search(entry.path)]
+    if not listed:
+        raise DataError(f"{place} holds no files. Check the path, or write a dataset there with `shardstream build`.")
+    kinds = map_files(store, lambda entry: _kind(store, entry), listed)
+    name = _one_format(place, listed, kinds)
+    entries = []
+    for entry, kind in zip(listed, kinds, strict=True):
+        if kind == name or (kind == "empty" and name == "tfrecord"):
+            entries.append(entry)
+        elif kind != "sidecar":
+            raise DamagedError(
+                f"{store.locate(entry.path)} lies among {name} shards, but "
+                f"{'it is empty' if kind == 'empty' else 'does not start like one'}. If it is a damaged shard, "
+                "restore it. If it is something else, move it, or name the shards with a glob."
+            )
+    _refuse_inner_datasets(store, entries, source)
+    return store, entries, name
+
+
+def map_files(store: Store, work: Callable[[F], T], files: Sequence[F]) -> list[T]:
+    """`work` on each of `files`, as many at once as suits the store. The first failure, in order, ends it."""
+    if len(files) < 2:
+        return [work(file) for file in files]
+    results: list[T] = []
+    pool = ThreadPoolExecutor(store.concurrency, thread_name_prefix="shardstream-open")
+    try:
+        for start in range(0, len(files), _FILES_AT_A_TIME):
+            results.extend(pool.map(work, files[start : start + _FILES_AT_A_TIME]))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return results
+
+
+def name_source(source: Source) -> str:
+    """`source` for a message, without the password or signature that a URL may carry."""
+    if not isinstance(source, (str, os.PathLike)):
+        return f"[{name_source(source[0])}{', ...' * (len(source) > 1)}]" if source else "[]"
+    text = re.sub(r"^(\w+://)[^/@]*@", r"\1", os.fspath(source))
+    return text.partition("?")[0] if text.startswith(("http://", "https://")) else text
+
+
+def refuse_unfinished(store: Store, folder: str = "") -> None:
+    """Raise if a build has started in `folder`, which the caller knows to have no manifest."""
+    try:
+        started = bool(store.list(folder + META_DIR))
+    except (StoreError, UsageError):
+        return  # HTTP cannot list; any other failure comes up again when the shards are listed
+    if started:
+        raise DataError(
+            f"{store.locate(folder).rstrip('/')} holds a build that has not finished, so its shards may be partial or "
+            "repeated. Wait for the build, or run the same `shardstream build` or `shardstream index` command again."
+        )
+
+
+def _refuse_inner_datasets(store: Store, entries: Sequence[Entry], source: Source) -> None:
+    """Beside a dataset's shards lie those of lost attempts and unfinished builds. Only its manifest tells which."""
+    folders = sorted({entry.path.partition("/")[0] + "/" for entry in entries if "/" in entry.path})
+
+    def check(folder: str) -> None:
+        if store.stat(folder + manifest_path(1)) is None:
+            return refuse_unfinished(store, folder)
+        raise UsageError(
+            f"{name_source(source)} takes in the dataset {store.locate(folder).rstrip('/')}. Open each dataset by its "
+            "own folder, and read several together with Mix({dataset: weight, ...})."
+        )
+
+    map_files(store, check, [folder for folder in folders if "=" not in folder])
+
+
+def _kind(store: Store, entry: Entry) -> str:
+    """A format's name, "sidecar", "empty" or "unknown"."""
+    from shardstream.formats.tfrecord import sniff
+
+    name = entry.path.rpartition("/")[2]
+    sidecar = _SIDECAR_SUFFIX.search(name) or (_SIDECAR_STEM.match(name) and not _SHARD_NAME.search(name))
+    if not entry.size:
+        return "sidecar" if sidecar or name.endswith("$folder$") else "empty"
+    head = bytes(store.read(entry.path, 0, min(entry.size, _HEAD_BYTES)))
+    if head.startswith((b"PAR1", b"PARE")) and not (sidecar and head[4:5].isalnum()):
+        return "parquet"
+    if sniff(head, entry.size):
+        return "tfrecord"
+    if sidecar:
+        return "sidecar"
+    if head.startswith(_LFS_POINTER):
+        raise DataError(
+            f"{store.locate(entry.path)} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`."
+        )
+    return "unknown"
+
+
+def _one_format(place: str, entries: Sequence[Entry], kinds: Sequence[str]) -> str:
+    first = {kind: entry.path for entry, kind in zip(reversed(entries), reversed(kinds), strict=True)}
+    if "parquet" in first and "tfrecord" in first:
+        raise DataError(
+            f"{place} holds both Parquet ({first['parquet']}) and TFRecord ({first['tfrecord']}) files. "
+            "Pick one format with a glob, or read both with Mix."
+        )
+    for name in ("parquet", "tfrecord"):
+        if name in first:
+            return name
+    if "unknown" not in first and re.search(r"\.(tfr|record)", first.get("empty", ""), re.IGNORECASE):
+        return "tfrecord"
+    suspect = first.get("unknown") or first.get("empty")
+    if suspect and _SHARD_NAME.search(suspect):
+        raise DamagedError(
+            f"{place}: {suspect} is named like a shard, but "
+            f"{'starts like neither Parquet nor TFRecord' if 'unknown' in first else 'it is empty'}. "
+            "If it is damaged, restore it; if it is an archive, unpack it."
+        )
+    raise DataError(
+        f"{place} holds no Parquet or TFRecord shards, only files such as {suspect or entries[0].path}. Turn other "
+        "data into shards with `shardstream build`, or stream it a file a record with Files(...)."
+    )
