@@ -1,0 +1,1 @@
+"""Engines decide where tasks run, and nothing else."""

@@ -1,0 +1,101 @@
+"""Connect to a Ray cluster, or start a private one that listens on loopback only."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+from shardstream.errors import UsageError, WorkerError
+
+CONNECT_SECONDS = 10
+_LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+
+_started = ExitStack()  # ends the connection that `connect` made
+_users = 0
+
+
+def import_ray() -> ModuleType:
+    try:
+        import ray
+    except ModuleNotFoundError as error:
+        if error.name != "ray":
+            raise
+        raise UsageError("this needs Ray. Install it with: pip install 'shardstream[ray]'") from error
+    return ray
+
+
+@contextmanager
+def connect(address: str | None = None, *, num_cpus: int | None = None) -> Iterator[Any]:
+    """Yield the `ray` module, connected.
+
+    A connection that the caller made is used and left open. Otherwise this joins `address` or RAY_ADDRESS (which
+    `ray job submit` sets), or else starts Ray on this machine with `num_cpus`. The last user to leave disconnects.
+    """
+    global _users
+    ray = import_ray()
+    if not ray.is_initialized():
+        _start(ray, address or os.environ.get("RAY_ADDRESS") or "local", num_cpus)
+    _users += 1
+    try:
+        yield ray
+    finally:
+        _users -= 1
+        if not _users:
+            _started.close()
+
+
+def _start(ray: ModuleType, address: str, num_cpus: int | None) -> None:
+    with ExitStack() as stack:
+        options: dict[str, Any] = {}
+        if address == "local":
+            stack.enter_context(_on_loopback())
+            options = {"num_cpus": num_cpus, "include_dashboard": False}
+        elif address != "auto":
+            _check_reachable(address)
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, logging_level=logging.ERROR, **options)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise WorkerError(f"cannot connect to Ray at {address}: {error}") from error
+        _started.push(stack.pop_all())
+
+
+def _check_reachable(address: str) -> None:
+    """Ray itself tries a wrong address for many minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not host or not port or address.startswith("http"):
+        raise UsageError(
+            f"{address!r} is not a Ray address. Write HOST:PORT (often port 6379), ray://HOST:PORT or auto."
+        )
+    try:
+        socket.create_connection((host, port), CONNECT_SECONDS).close()
+    except OSError as error:
+        raise WorkerError(
+            f"nothing answers at {address} ({error}). Check the address, and that `ray start --head` runs there."
+        ) from error
+
+
+@contextmanager
+def _on_loopback() -> Iterator[None]:
+    """Ray swaps 127.0.0.1 for a public address unless its multi-node mode is off, which it reads when imported."""
+    from ray._private import ray_constants
+
+    variable, constant = os.environ.get(_LOOPBACK_SWITCH), ray_constants.ENABLE_RAY_CLUSTER
+    os.environ[_LOOPBACK_SWITCH], ray_constants.ENABLE_RAY_CLUSTER = "0", False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = constant
+        os.environ.pop(_LOOPBACK_SWITCH)
+        if variable is not None:
+            os.environ[_LOOPBACK_SWITCH] = variable
