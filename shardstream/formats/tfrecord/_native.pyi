@@ -1,0 +1,16 @@
+"""The C codec. `Codec` in codec.py describes these functions."""
+
+from shardstream.formats.tfrecord.codec import Buffer, Field, Ragged, Slot
+
+def scan(data: Buffer, first: int, base: int, places: Buffer, marks: Buffer | None, /) -> tuple[int, int, int, int]: ...
+def decode(
+    slots: tuple[Slot, ...],
+    outputs: tuple[Buffer | None, ...],
+    chunks: tuple[Buffer, ...],
+    places: Buffer,
+    strict: bool,
+    /,
+) -> tuple[int, int, int, list[Ragged | None]]: ...
+def survey(data: Buffer, places: Buffer, /) -> tuple[int, int, list[tuple[int, bytes, tuple[int, ...]]]]: ...
+def encode(fields: tuple[Field, ...], start: int, stop: int, out: Buffer, /) -> tuple[int, int, int]: ...
+def use_special_instructions(allowed: bool, /) -> None: ...

@@ -1,0 +1,181 @@
+"""One column's way from the form that a shard stores to the type that the reader delivers: exactly, or with an error.
+
+Dense numbers are decoded straight into their array. All else but single strings goes through Arrow and `to_values`,
+so that it comes out as it does from Parquet. Errors here name the column; the window finds and names the record.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardstream.errors import SchemaError
+from shardstream.formats.tfrecord import layout
+from shardstream.formats.tfrecord.codec import Kind, Ragged, Section, Slot
+from shardstream.formats.tfrecord.json_values import from_json
+from shardstream.formats.values import not_utf8, to_values
+from shardstream.schema import Column
+
+MAX_EMPTY_LISTS = 2**20  # in one array; they take no room in a record, so their number needs a limit of its own
+
+_INT64 = np.iinfo(np.int64)
+
+
+class ColumnReader:
+    """Reads the column `wanted` from shards that store it as `stored`."""
+
+    def __init__(self, stored: Column, wanted: Column) -> None:
+        self.stored, self.wanted = stored, wanted
+        self._section = layout.section_of(stored)
+        self._json = layout.is_json(stored)
+        self._element = layout.element_of(stored)
+        self._kind, self.dtype = self._decode_as()
+        self._single = self._kind in (Kind.BYTES, Kind.TEXT) and layout.is_string(wanted.dtype) and not wanted.shape
+        self.dense = wanted.dense and self._section == Section.CONTEXT and self._kind not in (Kind.BYTES, Kind.TEXT)
+        self.slots = [self._slot()]
+        if layout.has_shape_feature(stored) and (len(wanted.shape) == len(stored.shape) or _is_nested(wanted)):
+            key = layout.key_of(stored) + layout.SHAPE_SUFFIX.encode()
+            self.slots.append(Slot(key, Section.CONTEXT, Kind.INTS, 8, 0, 2**31 - 1))
+
+    def _decode_as(self) -> tuple[Kind, np.dtype]:
+        """The slot's kind, and the type of the numbers that it yields."""
+        kind, numbers, target = layout.kind_of(self.stored), layout.numbers_of(self._element), self.wanted.numpy
+        if numbers is None:
+            if self._element == pa.binary() and target is not None and self._section == Section.CONTEXT:
+                return Kind.RAW, target
+            text = layout.element_of(self.wanted) == pa.string() and not self._json
+            return Kind.TEXT if text else Kind.BYTES, np.dtype(np.uint8)
+        if kind == Kind.RAW:
+            return Kind.BYTES if self.wanted.dtype == pa.binary() else kind, numbers
+        if kind == Kind.FLOATS:
+            return kind, np.dtype(np.float32)
+        narrowed = target is not None and target.kind != "f" and np.uint64 not in (numbers, target)
+        return kind, target if narrowed and target is not None else numbers
+
+    def _slot(self) -> Slot:
+        low, high = 0, 1
+        if self._kind == Kind.INTS and self.dtype.kind != "b":
+            limits = _INT64 if self.dtype.itemsize == 8 else np.iinfo(self.dtype)  # uint64 is two's complement
+            low, high = limits.min, limits.max
+        size = self.dtype.itemsize if self._kind in (Kind.INTS, Kind.FLOATS) else 1
+        width = math.prod(n or 0 for n in self.wanted.shape) * self.dtype.itemsize // size if self.dense else -1
+        return Slot(layout.key_of(self.stored), self._section, self._kind, size, low, high, width)
+
+    def misfit(self, found: str) -> SchemaError:
+        return SchemaError(f"column {self.wanted.name!r} is {self.wanted.type_text}, but it holds {found}")
+
+    def finish_dense(self, array: np.ndarray, shape: Ragged | None) -> np.ndarray:
+        if shape is not None:
+            self._stated_shapes(shape, np.full(len(array), array.size // max(len(array), 1)))
+        return self._exactly(array)
+
+    def finish(self, result: Ragged, shape: Ragged | None) -> Any:
+        counts, steps, values = np.frombuffer(result[0], np.int64), np.frombuffer(result[1], np.int64), result[2]
+        absent = counts < 0
+        if not self.wanted.nullable and absent.any():
+            raise self.misfit("no value")
+        if self._kind == Kind.TEXT and None in values:
+            raise not_utf8(self.wanted)
+        if self._section == Section.SEQUENCE:
+            return self._delivered(self._sequences(self._items(values), counts, steps))
+        if self._json or self._single:
+            self._check_counts(counts[~absent], 1)
+            found = iter(values)
+            values = [None if gone else next(found) for gone in absent.tolist()] if absent.any() else values
+            return self._delivered(from_json(values, self.wanted.arrow, self.wanted.name)) if self._json else values
+        counts = counts[~absent]
+        if self._kind == Kind.RAW:
+            if (odd := counts % self.dtype.itemsize).any():
+                raise self.misfit(f"a value of {counts[odd > 0][0]} bytes")
+            counts = counts // self.dtype.itemsize
+        shapes = self._shapes_from_counts(counts) if shape is None else self._stated_shapes(shape, counts)
+        array = _nested(self._items(values), shapes)
+        return self._delivered(array.take(pa.array((~absent).cumsum() - 1, mask=absent)) if absent.any() else array)
+
+    def _items(self, values: Any) -> pa.Array:
+        if pa.types.is_null(self._element):
+            if values:
+                raise self.misfit("a bytes_list")
+            return pa.nulls(0)
+        if self._kind in (Kind.BYTES, Kind.TEXT):
+            return pa.array(values, pa.large_string() if self._kind == Kind.TEXT else pa.large_binary())
+        items = pa.array(self._exactly(np.frombuffer(values, self.dtype)))
+        return items.view(self._element) if layout.is_time(self._element) and self.wanted.numpy is None else items
+
+    def _exactly(self, numbers: np.ndarray) -> np.ndarray:
+        target = self.wanted.numpy
+        if self._kind == Kind.RAW and numbers.dtype == bool and (numbers.view(np.uint8) > 1).any():
+            raise self.misfit("a byte that is neither 0 nor 1")
+        if target is None or target == numbers.dtype:
+            return numbers
+        with np.errstate(all="ignore"):
+            cast = numbers.astype(target)
+            same = (cast.astype(numbers.dtype) == numbers) & ((cast < 0) == (numbers < 0))
+            for floats, integers in ((cast, numbers), (numbers, cast)):  # a cast may saturate and so come back equal
+                if floats.dtype.kind == "f" and integers.dtype.kind in "iu":
+                    same &= np.isfinite(floats) & (floats < np.float64(np.iinfo(integers.dtype).max + 1))
+        if not (same := same | (np.isnan(cast) & np.isnan(numbers))).all():
+            raise self.misfit(f"{numbers[~same][0]}, which that type cannot hold exactly")
+        return cast
+
+    def _check_counts(self, counts: np.ndarray, expected: int | np.ndarray) -> None:
+        if (wrong := counts != expected).any():
+            raise self.misfit(f"a list of {counts[wrong][0]} values")
+
+    def _shapes_from_counts(self, counts: np.ndarray) -> np.ndarray:
+        shape = self.stored.shape if _is_nested(self.wanted) else self.wanted.shape
+        shapes = np.tile(np.array([size or 0 for size in shape], np.int64), (len(counts), 1))
+        if None in shape:
+            shapes[:, shape.index(None)] = counts // max(1, math.prod(size for size in shape if size is not None))
+        self._check_counts(counts, shapes.prod(axis=1))
+        return shapes
+
+    def _stated_shapes(self, shape: Ragged, counts: np.ndarray) -> np.ndarray:
+        """The shapes in the companion feature, checked against the items of the records that have the column."""
+        ranks, rank = np.frombuffer(shape[0], np.int64), len(self.stored.shape)
+        if not np.array_equal(ranks[ranks >= 0], np.full(len(counts), rank)):
+            raise self.misfit("an array without its shape")
+        shapes = np.frombuffer(shape[2], np.int64).reshape(-1, rank)
+        lists = shapes.cumprod(axis=1, dtype=float)
+        wrong = (lists[:, -1] != counts) | (lists.max(axis=1) > np.maximum(counts, MAX_EMPTY_LISTS))
+        for depth, size in enumerate(self.wanted.shape):
+            if size is not None:  # the sizes inside an empty dimension are not stored
+                wrong |= (shapes[:, depth] != size) & (lists[:, depth - 1] > 0 if depth else True)
+        if wrong.any():
+            raise self.misfit(f"an array of shape {shapes[wrong][0].tolist()} with {counts[wrong][0]} values")
+        return shapes
+
+    def _sequences(self, items: pa.Array, counts: np.ndarray, steps: np.ndarray) -> pa.Array:
+        if len(self.wanted.shape) == 1:
+            self._check_counts(np.maximum(steps, 0), 1)
+            return _lists(items, counts)
+        for size in self.wanted.shape[1:]:
+            self._check_counts(steps, np.maximum(steps, 0) if size is None else size)
+        return _lists(_lists(items, steps), counts)
+
+    def _delivered(self, array: pa.Array) -> Any:
+        if _is_nested(self.wanted) and not self._json:
+            try:
+                array = array.cast(self.wanted.dtype)
+            except pa.ArrowException as error:
+                raise self.misfit(f"a value of type {self.stored.type_text}") from error
+        return to_values(array, self.wanted)
+
+
+def _is_nested(column: Column) -> bool:
+    return pa.types.is_nested(column.dtype)
+
+
+def _lists(items: pa.Array, counts: np.ndarray) -> pa.Array:
+    """Lists of the given lengths, and a null for each -1."""
+    offsets = np.append(0, np.maximum(counts, 0).cumsum())
+    return pa.LargeListArray.from_arrays(offsets, items, mask=pa.array(counts < 0) if (counts < 0).any() else None)
+
+
+def _nested(items: pa.Array, shapes: np.ndarray) -> pa.Array:
+    for depth in reversed(range(shapes.shape[1])):
+        items = _lists(items, np.repeat(shapes[:, depth], shapes[:, :depth].prod(axis=1)))
+    return items

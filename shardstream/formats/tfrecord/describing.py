@@ -1,0 +1,85 @@
+"""Indexes and surveys a TFRecord file that anything wrote, by scanning it or from the text index beside it."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+import numpy as np
+
+from shardstream.errors import DamagedError
+from shardstream.formats import Description
+from shardstream.formats.tfrecord.codec import Status
+from shardstream.formats.tfrecord.findings import Survey
+from shardstream.formats.tfrecord.index import Index, IndexBuilder
+from shardstream.formats.tfrecord.streams import Scanner, Stretch, detect_compression, scan_stretch
+from shardstream.formats.tfrecord.text_index import (
+    StaleIndex,
+    find_text_index,
+    index_lines,
+    read_ends,
+    text_index_path,
+)
+from shardstream.storage import Entry, Store
+
+SAMPLES, SAMPLE_BYTES = 3, 64 * 2**10  # the start, middle and end of a shard; a smaller shard is simply scanned
+
+
+def describe(store: Store, entry: Entry, *, thorough: bool, text_index: bool = False) -> Description:
+    """A compressed file gets no text index, because it has no offsets to list."""
+    compression = detect_compression(store, entry)
+    may_sample = not thorough and not text_index and compression == "none" and entry.size > SAMPLES * SAMPLE_BYTES
+    if may_sample and (beside := find_text_index(store, entry)) is not None:
+        with suppress(StaleIndex):
+            return _from_text_index(store, entry, beside)
+    return _from_scan(store, entry, compression, text_index and compression == "none")
+
+
+def _from_scan(store: Store, entry: Entry, compression: str, text_index: bool) -> Description:
+    builder, survey, scanner = IndexBuilder(), Survey(store.locate(entry.path)), Scanner(store, entry, compression)
+    lines = []
+    for stretch in scanner:
+        builder.add(stretch.ends, stretch.marks)
+        survey.add(stretch)
+        if text_index:
+            lines.append(index_lines(stretch.offset, stretch.ends))
+    shard, files = builder.finish(compression).shard(
+        entry.path, entry.size, survey.decoded(builder.records), scanner.crc
+    )
+    if text_index:
+        files[text_index_path(entry.path)] = b"".join(lines)
+    return Description(shard, files, survey.findings())
+
+
+def _from_text_index(store: Store, entry: Entry, beside: Entry) -> Description:
+    builder, survey = IndexBuilder(), Survey(store.locate(entry.path))
+    for ends in read_ends(store, beside):
+        builder.add(ends, np.zeros(len(ends), np.uint32))
+    if builder.bytes != entry.size:
+        raise StaleIndex
+    index, marks, last = builder.finish(sampled=True), b"", 0
+    for start in np.linspace(0, entry.size - SAMPLE_BYTES, SAMPLES).astype(np.int64):
+        first = max(last, int(index.offsets.searchsorted(start, "right")) - 1)
+        last = max(first, int(index.offsets.searchsorted(start + SAMPLE_BYTES)))
+        if first < last:
+            stretch = _sample(store, entry, index, first, last)
+            survey.add(stretch)
+            marks += stretch.marks.astype("<u4").tobytes()
+    shard, files = index.shard(entry.path, entry.size, survey.decoded(builder.records), None, salt=marks)
+    return Description(shard, files, survey.findings())
+
+
+def _sample(store: Store, entry: Entry, index: Index, first: int, last: int) -> Stretch:
+    start, stop = int(index.offsets[first]), int(index.offsets[last])
+
+    def check(data: bytes) -> Stretch:
+        status, stretch = scan_stretch(memoryview(data), int(index.starts[first]), start)
+        counts = index.starts[first + 1 : last + 1] - stretch.first
+        whole = status == Status.SCANNED and len(stretch.places) == counts[-1]
+        if not whole or not np.array_equal(stretch.ends[counts - 1], index.offsets[first + 1 : last + 1]):
+            raise DamagedError("the sample is not what the text index describes")
+        return stretch
+
+    try:
+        return store.read_checked(entry.path, start, stop, check)
+    except DamagedError as error:
+        raise StaleIndex from error  # the scan that follows tells a stale index from a damaged shard

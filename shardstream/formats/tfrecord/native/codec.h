@@ -1,0 +1,58 @@
+/* What the parts of the codec share. The numbers here match those in codec.py. */
+#ifndef SHARDSTREAM_CODEC_H
+#define SHARDSTREAM_CODEC_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "cursor.h"
+
+/* A frame is a 64-bit length, its checksum, the payload, and the payload's checksum. */
+enum { HEADER_BYTES = 12, FRAME_BYTES = 16 };
+#define MAX_RECORD_BYTES ((uint64_t)1 << 30)
+#define MAX_FEATURES 100000
+#define OFFSET_BITS 40 /* a record's place is its chunk's number above its offset in that chunk */
+
+/* The first three kinds are Feature's field numbers. The others are ways to deliver a bytes_list. */
+enum { NO_KIND, BYTES, FLOATS, INTS, TEXT, RAW };
+/* The last two sections are SequenceExample's field numbers. */
+enum { WHOLE_RECORD, CONTEXT, SEQUENCE };
+enum { SCANNED, CUT_SHORT, BAD_LENGTH, BAD_PAYLOAD, TOO_LARGE };
+enum { FINE, MALFORMED, WRONG_KIND, WRONG_COUNT, OUT_OF_RANGE, UNKNOWN_KEY, TOO_MANY_KEYS, NO_MEMORY };
+
+/* crc32c.c and varints.c. Each `choose` picks the CPU's special instructions if it has them and they are allowed. */
+void choose_crc(bool special);
+uint32_t masked_crc(const uint8_t *data, size_t size);
+void choose_varints(bool special);
+/* Decode up to `room` leading varints of at most four bytes. It may stop early, even before the first. */
+extern size_t (*take_short_varints)(Cursor *c, uint8_t *out, size_t room);
+
+/* memory.c */
+typedef struct {
+    uint8_t *data;
+    size_t size, capacity;
+} Vector;
+
+bool vector_grow(Vector *v, size_t extra);
+INLINE bool vector_reserve(Vector *v, size_t extra) { return extra <= v->capacity - v->size || vector_grow(v, extra); }
+INLINE bool vector_push(Vector *v, const void *item, size_t size) {
+    if (!vector_reserve(v, size)) return false;
+    memcpy(v->data + v->size, item, size);
+    v->size += size;
+    return true;
+}
+
+/* The memory of `object`, which stays put until the list `pins` is dropped. */
+bool pin(PyObject *pins, PyObject *object, Cursor *memory);
+bool pin_writable(PyObject *pins, PyObject *object, Vector *memory);
+
+/* frames.c */
+bool payload_at(Cursor chunk, uint64_t offset, Cursor *payload);
+void seal_frame(uint8_t *frame, uint64_t payload_size);
+
+PyObject *codec_scan(PyObject *module, PyObject *args);
+PyObject *codec_decode(PyObject *module, PyObject *args);
+PyObject *codec_survey(PyObject *module, PyObject *args);
+PyObject *codec_encode(PyObject *module, PyObject *args);
+
+#endif

@@ -1,0 +1,81 @@
+/* Packed varints of up to four bytes, which is what token ids are, decoded to 32 bits without a branch for each. */
+#include "codec.h"
+
+/* Bit n of `continued` says that byte n does not end a varint, so four in a row mean a fifth byte. */
+INLINE bool has_long_varint(uint64_t continued) {
+    continued &= continued >> 1;
+    return continued & continued >> 2;
+}
+
+static size_t by_words(Cursor *c, uint8_t *out, size_t room) {
+    size_t count = 0;
+    /* A varint that starts in the last of 64 bytes is loaded with the three after it. */
+    while (remaining(*c) >= 64 + 3 && count < room) {
+        uint64_t continued = 0;
+        for (int n = 0; n < 8; n++)
+            continued |= ((load64(c->at + 8 * n) & CONTINUATION_BITS) * 0x0002040810204081ull >> 56) << 8 * n;
+        if (has_long_varint(continued)) break;
+        unsigned start = 0;
+        for (uint64_t ends = ~continued; ends && count < room; ends &= ends - 1) {
+            memcpy(out + 4 * count++, c->at + start, 4);
+            start = lowest_bit(ends) + 1;
+        }
+        c->at += start;
+    }
+    for (size_t n = 0; n < count; n++) { /* apart from the loop above, so that the compiler vectorises it */
+        uint32_t word = load32(out + 4 * n), ends = ~word & 0x80808080u;
+        word &= ends ^ (ends - 1);
+        word = (word & 0x007f007fu) | (word & 0x7f007f00u) >> 1;
+        word = (word & 0x3fffu) | (word & 0x3fff0000u) >> 2;
+        memcpy(out + 4 * n, &word, 4);
+    }
+    return count;
+}
+
+size_t (*take_short_varints)(Cursor *, uint8_t *, size_t) = by_words;
+
+#if defined(X86_DISPATCH) && (__GNUC__ >= 9 || __clang_major__ >= 9)
+#include <immintrin.h>
+
+__attribute__((target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi2,popcnt")))
+static size_t by_vectors(Cursor *c, uint8_t *out, size_t room) {
+    const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
+    const __m512i lane_of_byte = _mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x01010101));
+    const __m512i byte_in_lane = _mm512_set1_epi32(0x03020100);
+    const __m512i positions = _mm512_add_epi8(_mm512_slli_epi32(lane_of_byte, 2), byte_in_lane);
+    Cursor rest = *c;
+    size_t count = 0;
+    while (remaining(rest) && count < room) {
+        uint64_t inside = remaining(rest) >= 64 ? ~0ull : (1ull << remaining(rest)) - 1;
+        __m512i bytes = _mm512_maskz_loadu_epi8(inside, rest.at);
+        uint64_t continued = _mm512_movepi8_mask(bytes), ends = ~continued & inside;
+        if (!ends || has_long_varint(continued)) break;
+        if (room - count < 64) ends = _pdep_u64((1ull << (room - count)) - 1, ends);
+        unsigned found = (unsigned)__builtin_popcountll(ends);
+        __m512i firsts = _mm512_maskz_compress_epi8(ends << 1 | 1, positions);
+        __m512i lasts = _mm512_maskz_compress_epi8(ends, positions);
+        __m512i which = lane_of_byte;
+        bytes = _mm512_and_si512(bytes, _mm512_set1_epi8(0x7f));
+        for (unsigned done = 0; done < found; done += 16) { /* spread 16 varints over 16 lanes, and close the gaps */
+            __m512i from = _mm512_add_epi8(_mm512_permutexvar_epi8(which, firsts), byte_in_lane);
+            __mmask64 own = _mm512_cmple_epu8_mask(from, _mm512_permutexvar_epi8(which, lasts));
+            __m512i groups = _mm512_maskz_permutexvar_epi8(own, from, bytes);
+            __m512i pairs = _mm512_maddubs_epi16(_mm512_set1_epi16((short)0x8001), groups);
+            __m512i values = _mm512_madd_epi16(pairs, _mm512_set1_epi32(0x40000001));
+            _mm512_mask_storeu_epi32(out + 4 * (count + done), (__mmask16)_bzhi_u32(0xffff, found - done), values);
+            which = _mm512_add_epi8(which, _mm512_set1_epi8(16));
+        }
+        count += found;
+        rest.at += highest_bit(ends) + 1;
+    }
+    *c = rest;
+    return count;
+}
+
+void choose_varints(bool special) {
+    special = special && __builtin_cpu_supports("avx512vbmi") && __builtin_cpu_supports("avx512vbmi2");
+    take_short_varints = special ? by_vectors : by_words;
+}
+#else
+void choose_varints(bool special) { (void)special; }
+#endif

@@ -1,0 +1,162 @@
+"""Windows of TFRecord blocks. A window holds the verified frames as they were stored, and decodes them when taken."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from shardstream.catalog import Catalog
+from shardstream.errors import DamagedError, DataError, NotFoundError
+from shardstream.formats import Block, Columns
+from shardstream.formats.caching import Cursors, SharedCache
+from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
+from shardstream.formats.tfrecord.codec import OFFSET_BITS
+from shardstream.formats.tfrecord.decoding import Decoder
+from shardstream.formats.tfrecord.index import Index, load_index
+from shardstream.formats.tfrecord.layout import RECORD, decode_layout
+from shardstream.schema import Schema
+
+_INDEX_CACHE_BYTES = 24 * 2**20
+_KEPT_DECODERS = 64
+
+
+class _Fetched(NamedTuple):
+    shard: IndexedShard
+    decoder: Decoder
+    data: memoryview
+    offset: int  # of `data` in the shard's stream
+
+
+def reader(catalog: Catalog, schema: Schema) -> TFRecordReader:
+    return TFRecordReader(catalog, schema)
+
+
+class TFRecordReader:
+    def __init__(self, catalog: Catalog, schema: Schema) -> None:
+        self._catalog, self._schema = catalog, schema
+        self._shards = SharedCache[tuple[IndexedShard, Decoder]](_INDEX_CACHE_BYTES, lambda pair: pair[0].index.weight)
+        self._decoders = SharedCache[Decoder](_KEPT_DECODERS, lambda _: 1)
+        self._cursors = Cursors[InflatingCursor]()
+
+    def window(self, blocks: Sequence[Block], order: np.ndarray) -> TFRecordWindow:
+        return TFRecordWindow(self, blocks, order)
+
+    def close(self) -> None:
+        self._cursors.close()
+
+    def fetch(self, block: Block, base: int) -> tuple[_Fetched, np.ndarray]:
+        """The units that hold a block, and the places of its records."""
+        shard, decoder = self._shards.get(block.shard, lambda: self._open(block.shard))
+        index = shard.index
+        first, last = index.units_around(block.start, block.stop)
+
+        def attempt() -> tuple[memoryview, np.ndarray]:
+            if index.compression == "none":
+                data = shard.read(first, last)
+                return data, shard.check(data, first, last, base)
+            with self._cursors.at(block.shard, block.start, index.starts[-1], lambda: InflatingCursor(shard)) as cursor:
+                data = cursor.read(first, last, block.stop)
+                return data, shard.check(data, first, last, base)
+
+        try:
+            data, places = shard.store.rechecking(attempt)
+        except NotFoundError as error:
+            raise shard.missing() from error
+        skipped = block.start - int(index.starts[first])
+        fetched = _Fetched(shard, decoder, data, int(index.offsets[first]))
+        return fetched, places[skipped : skipped + block.stop - block.start]
+
+    def _open(self, number: int) -> tuple[IndexedShard, Decoder]:
+        shard = self._catalog.manifest.shard(number)
+        index = load_index(self._catalog, shard)
+        place = self._catalog.data.locate(shard.path)
+        decoder = self._decoders.get((index.layout, index.sampled), lambda: self._decoder(index, place))
+        return IndexedShard(self._catalog.data, shard.path, shard.bytes, index), decoder
+
+    def _decoder(self, index: Index, place: str) -> Decoder:
+        dataset = self._catalog.manifest.schema
+        features = {column.name for column in self._schema if column.encoding != RECORD}
+        strict = index.sampled and features == {column.name for column in dataset}
+        try:
+            return Decoder(
+                decode_layout(index.layout) if index.layout else dataset, dataset, self._schema, strict=strict
+            )
+        except DataError as error:
+            raise type(error)(f"{place}: {error}") from error
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
+            raise DamagedError(f"{place}: the columns in its index are malformed. Restore the index.") from error
+
+
+class TFRecordWindow:
+    def __init__(self, reader: TFRecordReader, blocks: Sequence[Block], order: np.ndarray) -> None:
+        self._reader, self._blocks, self._order = reader, blocks, order
+        self._starts = [0, *accumulate(block.stop - block.start for block in blocks)]
+        self._places = np.empty(self._starts[-1], np.int64)
+        self._fetched: list[Any] = [None] * len(blocks)
+        # Streamed blocks of one shard are fetched together and in order, so that it is decompressed once.
+        self._streamed: dict[int, list[int]] = {}
+        for _, number in sorted((block.start, number) for number, block in enumerate(blocks) if block.streamed):
+            self._streamed.setdefault(blocks[number].shard, []).append(number)
+
+    def fetch(self, number: int) -> None:
+        numbers = self._streamed[self._blocks[number].shard] if self._blocks[number].streamed else [number]
+        for each in numbers if number == numbers[0] else ():
+            self._fetched[each], places = self._reader.fetch(self._blocks[each], each << OFFSET_BITS)
+            self._places[self._starts[each] : self._starts[each + 1]] = places
+
+    def seal(self) -> None:
+        self._chunks = tuple(fetched.data for fetched in self._fetched)
+        numbers: dict[Decoder, int] = {}
+        self._groups = np.array([numbers.setdefault(fetched.decoder, len(numbers)) for fetched in self._fetched])
+        self._decoders = list(numbers)
+
+    def take(self, start: int, stop: int) -> Columns:
+        rows = self._order[start:stop]
+        try:
+            return self._decode(rows)
+        except DataError as error:
+            self._blame(rows, error)
+
+    def _decode(self, rows: np.ndarray) -> Columns:
+        places = self._places.take(rows)
+        if len(self._decoders) == 1 or not len(rows):
+            return self._decoders[0].decode(self._chunks, places)
+        groups = self._groups[places >> OFFSET_BITS]
+        parts = [self._decoders[group].decode(self._chunks, places[groups == group]) for group in np.unique(groups)]
+        back = groups.argsort(kind="stable").argsort()
+        return {name: _reordered([part[name] for part in parts], back) for name in parts[0]}
+
+    def _blame(self, rows: np.ndarray, error: DataError) -> NoReturn:
+        """Raise the error of the first record that fails by itself, with that record named."""
+        while len(rows) > 1:
+            half = rows[: len(rows) // 2]
+            rows = half if self._failure(half) else rows[len(half) :]
+        error = self._failure(rows) or error
+        number, offset = divmod(int(self._places[rows[0]]), 2**OFFSET_BITS)
+        fetched = self._fetched[number]
+        record = self._blocks[number].start + int(rows[0]) - self._starts[number]
+        advice = "Ask for another type with columns=, or for the record's bytes as columns={'__record__': 'byte'}."
+        if fetched.shard.index.sampled:
+            advice = (
+                "The shards have text indexes, so the schema was learnt from a sample of their records. Run "
+                f"`shardstream index {fetched.shard.store.url}` to learn it from all of them."
+            )
+        name = fetched.shard.name(record, fetched.offset + offset)
+        raise type(error)(f"{name}: {str(error).removesuffix('.')}. {advice}") from error
+
+    def _failure(self, rows: np.ndarray) -> DataError | None:
+        try:
+            self._decode(rows)
+        except DataError as error:
+            return error
+        return None
+
+
+def _reordered(parts: list[Any], order: np.ndarray) -> Any:
+    if isinstance(parts[0], np.ndarray):
+        return np.concatenate(parts)[order]
+    values = [value for part in parts for value in part]
+    return [values[at] for at in order.tolist()]
