@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Protocol
 
 from shardstream.errors import DamagedError, DataError, StoreError
 
+CHECK_ATTEMPTS = 3  # fetches of remote bytes that fail a check, before they count as damage
+
 
 class Entry(NamedTuple):
     """An object in a store. `stamp` is its ETag, generation or modification time, and is opaque."""
@@ -123,7 +125,7 @@ def too_long(place: str, limit: int) -> DataError:
     return DataError(f"{place}: the file is larger than the limit of {limit} bytes. Check that it is the right file.")
 
 
-def changed(place: str, listed: int, size: int | None) -> DamagedError:
+def changed(place: str, listed: int, size: int | str | None) -> DamagedError:
     now = "is gone" if size is None else f"now has {size}"
     return DamagedError(
         f"{place}: the object had {listed} bytes when it was listed and {now}. "

@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
 from shardstream.errors import NotFoundError, UsageError
@@ -215,7 +215,8 @@ def _bounds(first: str, last: str) -> tuple[int, int]:
 
 
 def _shared_folder(folders: Sequence[str]) -> str:
-    return "/".join(os.path.commonprefix([folder.split("/") for folder in set(folders)]))
+    levels = zip(*(folder.split("/") for folder in set(folders)), strict=False)
+    return "/".join(same[0] for same in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
 def _rebased(entries: Iterator[Entry], folder: str, root: str) -> Iterator[Entry]:

@@ -16,18 +16,22 @@ URL_QUERY = "url_query"
 
 @dataclass(frozen=True)
 class Settings:
-    request_timeout: float = 30.0  # seconds for one try, and as long again for every 8 MB that it moves
+    request_timeout: float = 30.0  # seconds that one try may go without bringing another 256 KB
     max_attempts: int = 10
     retry_deadline: float = 300.0  # seconds after which no further try starts
     retry_backoff: float = 0.1  # seconds, at most, before the second try; it doubles with each one after
     hedge_after: float = 1.0  # seconds, at least, before a straggling read is sent a second time; 0 never does
     max_requests: int = 64  # at once
+    conditional_writes: bool = True  # False for a store that refuses create-only writes
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> Settings:
         chosen: dict[str, Any] = {}
         for field in fields(cls):
             if field.name not in options:
+                continue
+            if field.type == "bool":
+                chosen[field.name] = str(options[field.name]).lower() not in ("false", "0", "no")
                 continue
             try:
                 value = float(options[field.name])

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
 from shardstream.errors import DamagedError, UsageError
-from shardstream.storage.backend import Backend, Entry, Scope, too_long
+from shardstream.storage.backend import CHECK_ATTEMPTS, Backend, Entry, Scope, too_long
 from shardstream.storage.local import LocalBackend
 from shardstream.storage.locations import WEB, parse
 from shardstream.storage.settings import URL_LOGIN, URL_QUERY, Settings
@@ -19,7 +19,6 @@ from shardstream.storage.streams import RangeReader, Sink
 
 T = TypeVar("T")
 
-CHECK_ATTEMPTS = 3  # fetches of remote bytes that fail a check, before they count as damage
 _LOCAL_THREADS = 2
 _LOCAL_BUFFER = 2**18
 _REMOTE_BUFFER = 2**22
@@ -128,7 +127,7 @@ class Store:
         return io.BufferedReader(raw, max(1, min(size, _LOCAL_BUFFER if self.is_local else _REMOTE_BUFFER)))
 
     def create(self, path: str, data: bytes) -> bool:
-        """Publish `data` atomically unless the name is taken. False may be our own retried write: read it back."""
+        """Publish `data` atomically and return True, unless the name is taken."""
         return self._backend.create(self._inside(path), bytes(data))
 
     @contextmanager

@@ -1,0 +1,222 @@
+"""Loose objects as a dataset: one record of `path` and `data` for each.
+
+A *shard* here is a page of the sorted listing, and its index file is that page: the names and sizes of a few thousand
+objects. So the manifest stays small however many objects there are. A shard's own path names no file.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardstream.catalog import Catalog
+from shardstream.errors import DamagedError, DataError, UsageError
+from shardstream.formats import Block, Columns, Description, Selection
+from shardstream.formats.caching import SharedCache
+from shardstream.formats.segments import to_segments
+from shardstream.manifest import Manifest, Shard, digest
+from shardstream.schema import Column, Schema, parse_column, pick
+from shardstream.storage import Entry, Store, expand_lazily, printable
+
+SCHEMA: Schema = (Column("path", pa.string()), Column("data", pa.binary()))
+
+PAGE_VERSION = 1
+PAGE_OBJECTS = 4096  # part of the fingerprint, so it cannot change
+MAX_PAGE_BYTES = 2**26  # inflated; room for 4,096 paths of 16 KB
+
+_PAGE_HEAD = struct.Struct("<4sI")  # then zlib of: a little-endian int64 size for each object, and their paths
+_MAGIC = b"SSFP"
+_OBJECT_OVERHEAD = 128  # what Python adds to a path and a bytes object
+_CACHE_BYTES = 2**25
+_VERIFIED_BYTES = 2**25  # read at once
+
+
+@dataclass(frozen=True, repr=False, init=False)
+class Files:
+    """Stream every file of a folder, glob, brace pattern or list as a record with `path` (text) and `data` (bytes).
+
+    `path` is relative to the folder that the files share. Decode `data` in the dataset's `transform`.
+    """
+
+    source: str | tuple[str, ...]
+
+    def __init__(self, source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
+        try:
+            given = os.fspath(source) if isinstance(source, str | os.PathLike) else tuple(map(os.fspath, source))
+        except TypeError:
+            raise UsageError(f"Files takes a folder, a pattern or a list of files, not {source!r}.") from None
+        object.__setattr__(self, "source", given)
+
+    def __repr__(self) -> str:
+        if isinstance(self.source, str):
+            return f"Files({printable(self.source)!r})"
+        shown = [repr(printable(item)) for item in self.source[:3]] + ["..."] * (len(self.source) > 3)
+        return f"Files([{', '.join(shown)}])"
+
+
+def open_files(files: Files, options: Mapping[str, Any] | None = None) -> Catalog:
+    """List the files, and write nothing."""
+    store, entries = expand_lazily(files.source, options)
+    described = describe_files(store, entries)
+    held = {path: page for description in described for path, page in description.files.items()}
+    manifest = Manifest.of("files", SCHEMA, [description.shard for description in described], version=0)
+    return Catalog(manifest, store, store, held)
+
+
+def describe_files(store: Store, entries: Iterable[Entry]) -> list[Description]:
+    """Cut a listing into shards."""
+    described: list[Description] = []
+    remaining = iter(entries)
+    while page := list(islice(remaining, PAGE_OBJECTS)):
+        described.append(_describe_page(len(described), page))
+    if not described:
+        raise DataError(f"{store.url} holds no files, hidden ones aside. Check the path.")
+    return described
+
+
+def _describe_page(number: int, entries: Sequence[Entry]) -> Description:
+    sizes = np.array([entry.size for entry in entries], "<i8")
+    names = json.dumps([entry.path for entry in entries], separators=(",", ":")).encode()
+    listed = sizes.tobytes() + names
+    stored = _PAGE_HEAD.pack(_MAGIC, PAGE_VERSION) + zlib.compress(listed, 1)
+    overhead = _OBJECT_OVERHEAD + len(names) // len(entries)
+    shard = Shard(
+        path=f"page-{number:06d}",
+        records=len(entries),
+        bytes=int(sizes.sum()),
+        segments=to_segments((1, size + overhead) for size in sizes.tolist()),
+        signature=digest(listed),  # of names and sizes alone, so that a copy of the files has the same fingerprint
+        decoded={"path": len(names), "data": int(sizes.sum())},
+        index=digest(stored),
+    )
+    return Description(shard, {shard.index_path: stored})
+
+
+class _Page(NamedTuple):
+    paths: list[str]
+    sizes: list[int]
+    weight: int
+
+    def entries(self, start: int, stop: int) -> list[Entry]:
+        return list(map(Entry, self.paths[start:stop], self.sizes[start:stop]))
+
+
+def _read_page(catalog: Catalog, shard: Shard) -> _Page:
+    stored, place = catalog.read_index(shard), catalog.home.locate(shard.index_path)
+    if stored[:4] == _MAGIC and len(stored) >= _PAGE_HEAD.size and _PAGE_HEAD.unpack_from(stored)[1] > PAGE_VERSION:
+        raise DataError(f"{place}: the listing was saved by a newer shardstream. Upgrade shardstream.")
+    try:
+        listed = zlib.decompressobj().decompress(stored[_PAGE_HEAD.size :], MAX_PAGE_BYTES)
+        if stored[:4] != _MAGIC or digest(listed) != shard.signature:
+            raise ValueError("it is not the page that the manifest names")
+        sizes = np.frombuffer(listed, "<i8", shard.records)
+        paths = json.loads(listed[sizes.nbytes :])
+        if not isinstance(paths, list) or len(paths) != shard.records or (sizes < 0).any():
+            raise ValueError("its names and sizes do not match")
+        joined = "/" + "/\0/".join(paths) + "/"
+        if "/../" in joined or joined.count("\0") != len(paths) - 1:
+            raise ValueError("a path leads outside the folder")
+    except (zlib.error, TypeError, ValueError, RecursionError) as error:
+        raise DamagedError(
+            f"{place}: the saved listing is damaged ({error}). Run `shardstream index` again."
+        ) from error
+    return _Page(paths, sizes.tolist(), len(listed) + 96 * len(paths))
+
+
+def select(schema: Schema, columns: Selection) -> Schema:
+    if columns is None:
+        return schema
+    chosen = pick(schema, columns)
+    for column in chosen if isinstance(columns, Mapping) else ():
+        wanted = parse_column(column.name, columns[column.name])  # type: ignore[call-overload]
+        if (wanted.dtype, wanted.shape) != (column.dtype, ()):
+            raise UsageError(
+                f"column {column.name!r} of Files is {column.type_text}, and cannot be read as {wanted.type_text}. "
+                "Convert it in `transform`."
+            )
+    return chosen
+
+
+class _Reader:
+    def __init__(self, catalog: Catalog, schema: Schema) -> None:
+        self.names = [column.name for column in schema]
+        self.store = catalog.data
+        self._catalog = catalog
+        self._pages: SharedCache[_Page] = SharedCache(_CACHE_BYTES, lambda page: page.weight)
+
+    def entries(self, block: Block) -> list[Entry]:
+        page = self._pages.get(
+            block.shard, lambda: _read_page(self._catalog, self._catalog.manifest.shard(block.shard))
+        )
+        return page.entries(block.start, block.stop)
+
+    def window(self, blocks: Sequence[Block], order: np.ndarray) -> _Window:
+        return _Window(self, blocks, order)
+
+    def close(self) -> None:
+        pass
+
+
+class _Window:
+    def __init__(self, reader: _Reader, blocks: Sequence[Block], order: np.ndarray) -> None:
+        self._reader = reader
+        self._blocks = blocks
+        self._order = order
+        self._starts = np.cumsum([0, *(block.stop - block.start for block in blocks)])
+        self._wanted = np.zeros(self._starts[-1], bool)  # objects that the order skips are never fetched
+        self._wanted[order] = True
+        self._columns = {name: np.empty(self._starts[-1], object) for name in reader.names}
+
+    def fetch(self, number: int) -> None:
+        first = self._starts[number]
+        rows = np.flatnonzero(self._wanted[first : self._starts[number + 1]])
+        listed = self._reader.entries(self._blocks[number])
+        entries = [listed[row] for row in rows.tolist()]
+        for name, column in self._columns.items():
+            values = [entry.path for entry in entries] if name == "path" else self._reader.store.read_objects(entries)
+            for row, value in zip((first + rows).tolist(), values, strict=True):
+                column[row] = value
+
+    def seal(self) -> None:
+        pass
+
+    def take(self, start: int, stop: int) -> Columns:
+        rows = self._order[start:stop]
+        return {name: column[rows].tolist() for name, column in self._columns.items()}
+
+
+def reader(catalog: Catalog, schema: Schema) -> _Reader:
+    return _Reader(catalog, schema)
+
+
+def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
+    """Read every object of a page. Loose objects have no checksums of ours, so only absence and size can tell."""
+    try:
+        page = _read_page(catalog, shard)
+    except DataError as error:
+        yield str(error)
+        return
+    runs = np.cumsum(page.sizes) // _VERIFIED_BYTES
+    cuts = [0, *(np.flatnonzero(np.diff(runs)) + 1).tolist(), shard.records]
+    for start, stop in pairwise(cuts):
+        yield from _damage(catalog.data, page.entries(start, stop))
+
+
+def _damage(store: Store, entries: Sequence[Entry]) -> Iterator[str]:
+    try:
+        store.read_objects(entries)
+    except DamagedError as error:  # which names only the first
+        if len(entries) == 1:
+            yield str(error)
+        else:
+            yield from _damage(store, entries[: len(entries) // 2])
+            yield from _damage(store, entries[len(entries) // 2 :])

@@ -1,0 +1,137 @@
+"""The event loop that runs this process's remote requests, and the clients that live on it.
+
+A forked child starts a loop and clients of its own. It never frees those it inherited: they share sockets and an epoll
+set with the parent, so closing them would leave the parent waiting for replies that it is no longer told about.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+if TYPE_CHECKING:
+    from shardstream.storage.clients import Client
+
+T = TypeVar("T")
+
+_CLIENTS_KEPT = 16
+_EXIT_SECONDS = 2.0
+
+
+@dataclass(eq=False)
+class Lease:
+    """A client, or the making of one, and how many calls are using it."""
+
+    key: Any
+    client: asyncio.Task[Client]
+    users: int = 0
+
+    def ready(self) -> Client | None:
+        usable = self.client.done() and not self.client.cancelled() and self.client.exception() is None
+        return self.client.result() if usable else None
+
+
+class Background:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.loop.set_exception_handler(lambda *_: None)  # its reports would quote signed URLs; callers get the errors
+        self._leases: list[Lease] = []  # most recently used first; touched only on the loop
+        self._closing: set[asyncio.Task[None]] = set()
+        self._stopped = False
+        threading.Thread(target=self.loop.run_forever, name="shardstream-requests", daemon=True).start()
+
+    def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        if not self._stopped:
+            return asyncio.run_coroutine_threadsafe(work, self.loop)
+        work.close()
+        refused: Future[T] = Future()
+        refused.cancel()
+        return refused
+
+    def lease(self, key: Any, connect: Callable[[], Coroutine[Any, Any, Client]]) -> Lease:
+        """The client for `key`, made if need be. The caller takes one from `users` when it is done."""
+        lease = next((lease for lease in self._leases if lease.key == key), None)
+        if lease is not None:
+            self._leases.remove(lease)
+        if lease is None or (lease.client.done() and lease.ready() is None):
+            lease = Lease(key, self.loop.create_task(connect()))
+        self._leases.insert(0, lease)
+        lease.users += 1
+        for old in self._leases[_CLIENTS_KEPT:]:
+            if not old.users and old.client.done():
+                self._leases.remove(old)
+                if client := old.ready():
+                    self._closing.add(task := self.loop.create_task(client.close()))
+                    task.add_done_callback(self._closing.discard)
+        return lease
+
+    def stop(self) -> None:
+        closed = self.submit(self._close())
+        self._stopped = True
+        with suppress(Exception):
+            closed.result(_EXIT_SECONDS)
+
+    async def _close(self) -> None:
+        running = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in running:
+            task.cancel()
+        await asyncio.gather(*running, return_exceptions=True)
+        clients = filter(None, (lease.ready() for lease in self._leases))
+        await asyncio.gather(*(client.close() for client in clients), return_exceptions=True)
+
+    def disown(self) -> None:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # outlives even the interpreter's shutdown
+        for lease in self._leases:
+            if client := lease.ready():
+                client.disown()
+
+
+_lock = threading.Lock()
+_current: Background | None = None
+
+
+def background() -> Background:
+    global _current
+    with _lock:
+        if _current is None:
+            _current = Background()
+        return _current
+
+
+def _after_fork() -> None:
+    global _current, _lock
+    if _current is not None:
+        _current.disown()
+    _current, _lock = None, threading.Lock()
+
+
+def _at_exit() -> None:
+    if _current is not None:
+        _current.stop()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+atexit.register(_at_exit)
+
+
+async def in_thread(function: Callable[[], T]) -> T:
+    """Run blocking code. Unlike an executor's thread, one that never returns cannot keep the process alive."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(function())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, name="shardstream-blocking", daemon=True).start()
+    return await asyncio.wrap_future(outcome)

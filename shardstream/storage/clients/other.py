@@ -1,0 +1,126 @@
+"""Any other fsspec protocol, as far as its own methods go: listing is serial, and `create` is not atomic."""
+
+from __future__ import annotations
+
+import shutil
+import tempfile
+from typing import Any
+
+import fsspec
+
+from shardstream.errors import UsageError
+from shardstream.storage.background import in_thread
+from shardstream.storage.clients import FRESH
+from shardstream.storage.listing import Page, Span
+from shardstream.storage.locations import Location
+from shardstream.storage.policy import Progress
+from shardstream.storage.ranges import Reply
+
+_STAMPS = ("etag", "ETag", "generation", "mtime", "last_modified", "created")
+
+
+def _stamp(info: dict[str, Any]) -> str:
+    return next((str(info[name]) for name in _STAMPS if info.get(name)), "")
+
+
+class OtherClient:
+    def __init__(self, where: Location, options: dict[str, Any]) -> None:
+        try:
+            fsspec.get_filesystem_class(where.scheme)
+        except (ImportError, ValueError) as error:
+            raise UsageError(
+                f"{where.scheme}:// cannot be used ({error}). Give a local path, or a gs://, s3:// or https:// URL."
+            ) from None
+        login = where.login + "@" if where.login else ""
+        self.filesystem, _ = fsspec.url_to_fs(f"{where.scheme}://{login}{where.host}/", **{**options, **FRESH})
+
+    async def open(self) -> None:
+        pass
+
+    async def close(self) -> None:
+        pass
+
+    def disown(self) -> None:
+        pass
+
+    def _name(self, where: Location) -> str:
+        return self.filesystem._strip_protocol(where.url)
+
+    async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
+        info = await in_thread(lambda: self.filesystem.info(self._name(where)))
+        if info["type"] == "directory":
+            raise FileNotFoundError(where.url)
+        return int(info["size"]), _stamp(info)
+
+    async def get(self, where: Location, start: int, end: int | None) -> Reply:
+        size, _ = await self.stat(where, Progress())
+        stop, at = size if end is None else min(end, size), start
+
+        async def read() -> bytes:
+            nonlocal at
+            first, at = at, min(stop, at + 2**23)
+            if first >= stop:
+                return b""
+            data = await in_thread(lambda: self.filesystem.cat_file(self._name(where), start=first, end=at))
+            return bytes(data) if len(data) == at - first else b""
+
+        return Reply(206, {"content-range": f"bytes {start}-{stop - 1}/{size}"}, read, lambda: None)
+
+    async def page(self, where: Location, prefix: str, shallow: bool, span: Span, token: str | None) -> Page:
+        folder = prefix.rpartition("/")[0]
+        top = self._name(where._replace(path=folder)).rstrip("/") + "/"
+        found = await in_thread(lambda: self.filesystem.find(top, maxdepth=1 if shallow else None, detail=True))
+        lead = folder + "/" if folder else ""
+        rows = [
+            (lead + name.removeprefix(top), int(info["size"]), _stamp(info))
+            for name, info in found.items()
+            if name.startswith(top)
+        ]
+        return Page([row for row in rows if row[0].startswith(prefix)], None)
+
+    async def put(self, where: Location, data: bytes, only_new: bool) -> None:
+        await in_thread(lambda: self.filesystem.pipe_file(self.prepared(where), data))
+
+    def prepared(self, where: Location) -> str:
+        name = self._name(where)
+        self.filesystem.makedirs(name.rpartition("/")[0], exist_ok=True)
+        return name
+
+    async def begin(self, where: Location) -> _Spooled:
+        return _Spooled(self, where)
+
+    async def delete(self, where: Location) -> None:
+        await in_thread(lambda: self.filesystem.rm_file(self._name(where)))
+
+
+class _Spooled:
+    """Parts wait on local disk, as most filesystems publish whatever an open file holds when it is dropped."""
+
+    def __init__(self, client: OtherClient, where: Location) -> None:
+        self._client = client
+        self._where = where
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (closed by finish or abort)
+
+    async def send(self, number: int, offset: int, data: bytes) -> None:
+        self._spool.seek(offset)
+        self._spool.write(data)
+
+    async def finish(self, number: int, offset: int, data: bytes) -> None:
+        await self.send(number, offset, data)
+        await in_thread(self._copy)
+        self._spool.close()
+
+    def _copy(self) -> None:
+        filesystem, name = self._client.filesystem, self._client.prepared(self._where)
+        self._spool.seek(0)
+        target = filesystem.open(name, "wb", autocommit=False)
+        with target:
+            shutil.copyfileobj(self._spool, target, 2**23)
+        target.commit()
+
+    async def abort(self) -> None:
+        self._spool.close()
+
+
+def make_client(where: Location, options: dict[str, Any]) -> OtherClient:
+    return OtherClient(where, options)

@@ -1,0 +1,152 @@
+"""S3 and its look-alikes, through the client that s3fs sets up."""
+
+from __future__ import annotations
+
+import io
+from typing import Any
+from urllib.parse import unquote_plus
+from xml.etree import ElementTree
+
+from s3fs import S3FileSystem  # isort: skip (first, so that it is the one named when the extra is missing)
+from botocore.exceptions import ClientError
+
+from shardstream.storage.clients import FRESH
+from shardstream.storage.faults import BadReply, Refusal
+from shardstream.storage.listing import Page, Row, Span
+from shardstream.storage.locations import Location
+from shardstream.storage.policy import Progress
+from shardstream.storage.ranges import Reply, measure, range_header
+
+# The policy keeps the deadlines, bounds the requests and retries them.
+_DEFAULTS = {"max_pool_connections": 1024, "connect_timeout": 3600, "read_timeout": 3600}
+_NO_RETRIES = {"retries": {"total_max_attempts": 1, "mode": "standard"}}
+
+
+class S3Client:
+    def __init__(self, options: dict[str, Any]) -> None:
+        config = {**_DEFAULTS, **(options.get("config_kwargs") or {}), **_NO_RETRIES}
+        fixed = {**FRESH, "asynchronous": True, "cache_regions": False, "config_kwargs": config}
+        self._filesystem = S3FileSystem(**{**options, **fixed})
+
+    async def open(self) -> None:
+        self._s3 = await self._filesystem.set_session()
+        self._s3.meta.events.register("before-parse.s3.ListObjectsV2", _keep_listing_unparsed)
+
+    async def close(self) -> None:
+        await self._s3.close()
+
+    def disown(self) -> None:
+        pass
+
+    async def call(self, name: str, where: Location, **arguments: Any) -> dict[str, Any]:
+        method = getattr(self._s3, name)
+        # This adds the user's s3_additional_kwargs, and drops whatever the operation does not take.
+        arguments = self._filesystem._get_s3_method_kwargs(method, Bucket=where.host, Key=where.path, **arguments)
+        try:
+            return await method(**arguments)
+        except ClientError as error:
+            status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+            code, message = (error.response.get("Error", {}).get(field) or "" for field in ("Code", "Message"))
+            raise Refusal(status, "" if code.isdigit() else code, message) from None
+
+    async def get(self, where: Location, start: int, end: int | None) -> Reply:
+        found = await self.call("get_object", where, Range=range_header(start, end))
+        head, body = found["ResponseMetadata"], found["Body"]
+        return Reply(head["HTTPStatusCode"], head["HTTPHeaders"], lambda: body.read(2**20), body.close)
+
+    async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
+        """By GET, as the reply to HEAD cannot tell a missing bucket from a missing key, or say why it refuses."""
+        try:
+            reply = await self.get(where, 0, 1)
+        except Refusal as refusal:
+            if refusal.status != 416:
+                raise
+            found = await self.call("head_object", where)
+            return found["ContentLength"], found.get("ETag", "").strip('"')
+        try:
+            return await measure(reply, progress), reply.stamp
+        finally:
+            reply.close()
+
+    async def page(self, where: Location, prefix: str, shallow: bool, span: Span, token: str | None) -> Page:
+        query = {"Prefix": prefix, "Delimiter": "/" * shallow, "StartAfter": span.after, "ContinuationToken": token}
+        given = {name: value for name, value in query.items() if value}
+        found = await self.call("list_objects_v2", where, EncodingType="url", **given)
+        try:
+            return _parse_listing(found["Unparsed"])
+        except (ElementTree.ParseError, ValueError):
+            raise BadReply("the reply is not a listing") from None
+
+    async def put(self, where: Location, data: bytes, only_new: bool) -> None:
+        await self.call("put_object", where, Body=io.BytesIO(data), **({"IfNoneMatch": "*"} if only_new else {}))
+
+    async def begin(self, where: Location) -> _Multipart:
+        return _Multipart(self, where, (await self.call("create_multipart_upload", where))["UploadId"])
+
+    async def delete(self, where: Location) -> None:
+        await self.call("delete_object", where)
+
+
+class _Multipart:
+    def __init__(self, client: S3Client, where: Location, upload: str) -> None:
+        self._client = client
+        self._where = where
+        self._upload = upload
+        self._tags: dict[int, str] = {}
+        self._completing = False
+
+    async def _call(self, name: str, **arguments: Any) -> dict[str, Any]:
+        return await self._client.call(name, self._where, UploadId=self._upload, **arguments)
+
+    async def send(self, number: int, offset: int, data: bytes) -> None:
+        self._tags[number] = (await self._call("upload_part", PartNumber=number, Body=io.BytesIO(data)))["ETag"]
+
+    async def finish(self, number: int, offset: int, data: bytes) -> None:
+        if number not in self._tags:
+            await self.send(number, offset, data)
+        parts = [{"PartNumber": part, "ETag": tag} for part, tag in sorted(self._tags.items())]
+        repeated, self._completing = self._completing, True
+        try:
+            found = await self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
+        except Refusal as refusal:
+            # An earlier try may have worked, and only its reply been lost.
+            if not (repeated and refusal.code == "NoSuchUpload"):
+                raise
+            if (await self._client.stat(self._where, Progress()))[0] != offset + len(data):
+                raise
+        else:
+            if "ETag" not in found:  # this operation sends its status first, and can still fail
+                raise BadReply("the reply does not confirm the upload")
+
+    async def abort(self) -> None:
+        await self._call("abort_multipart_upload")
+
+
+def _keep_listing_unparsed(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:
+    """botocore takes longer to parse a page than a store takes to send it, which would undo listing in parallel."""
+    if response_dict["status_code"] == 200:
+        customized_response_dict["Unparsed"] = response_dict["body"]
+        response_dict["body"] = b"<ListBucketResult/>"
+
+
+def _parse_listing(body: bytes) -> Page:
+    root = ElementTree.fromstring(body)
+    space = root.tag.removesuffix("ListBucketResult")
+    if space == root.tag:
+        raise ValueError(root.tag)
+    decode = unquote_plus if root.findtext(space + "EncodingType") == "url" else str
+    key, size, tag = space + "Key", space + "Size", space + "ETag"
+    rows: list[Row] = [
+        (decode(item.findtext(key, "")), int(item.findtext(size, "")), item.findtext(tag, "").strip('"'))
+        for item in root.findall(space + "Contents")
+    ]
+    if folders := root.findall(space + "CommonPrefixes"):
+        rows = sorted(rows + [(decode(item.findtext(space + "Prefix", "")), 0, "") for item in folders])
+    token = root.findtext(space + "NextContinuationToken") or None
+    if (root.findtext(space + "IsTruncated") == "true") and not token:
+        raise ValueError("a truncated listing has no token")
+    return Page(rows, token)
+
+
+def make_client(where: Location, options: dict[str, Any]) -> S3Client:
+    return S3Client(options)

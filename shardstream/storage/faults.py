@@ -1,0 +1,108 @@
+"""Decide, in one place, whether a failed request is worth repeating, and what to tell the user if it is not."""
+
+from __future__ import annotations
+
+from shardstream.errors import AccessError, NotFoundError, ShardstreamError, StoreError, UsageError
+from shardstream.storage.locations import WEB, Location
+
+
+class Refusal(Exception):
+    """The server answered with an error status. `code` is S3's name for it, which other clients borrow."""
+
+    def __init__(self, status: int, code: str = "", message: str = "") -> None:
+        super().__init__(" ".join(filter(None, [f"HTTP {status}", code])) + (f": {message}" if message else ""))
+        self.status = status
+        self.code = code
+
+
+class BadReply(Exception):
+    """A reply was late, short, or not the one asked for."""
+
+
+_PASSING_STATUS = (408, 425, 429, 499)
+_LASTING_STATUS = (501, 505, 507)
+_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "OperationAborted")
+_GARBLED_CODES = ("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch")
+_CREDENTIAL_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "AuthorizationHeaderMalformed")
+
+# By name, as the libraries that define them may not be installed. Base classes count.
+_NETWORK_ERRORS = {
+    *("TimeoutError", "SSLError"),
+    *("ClientError", "HttpProcessingError"),  # aiohttp
+    *("HTTPClientError", "ConnectionError", "IncompleteReadError", "ResponseParserError"),  # botocore
+    *("TransportError", "RequestException"),  # google-auth, requests
+}
+_UNREACHABLE_ERRORS = {"ClientConnectorError", "EndpointConnectionError"}
+_LASTING_ERRORS = {"InvalidURL", "TooManyRedirects"}
+_CREDENTIAL_ERRORS = {
+    *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound"),
+    *("SSOError", "TokenRetrievalError", "DefaultCredentialsError", "RefreshError", "NonRetryableError"),
+}
+
+_LOGIN_ADVICE = {
+    "gs": "Run `gcloud auth application-default login`, or set the storage option token to a key file (or to anon for "
+    "a public bucket), and check that the account may {action} there.",
+    "s3": "Run `aws configure`, or set the storage options key and secret (or anon to true for a public bucket), and "
+    "check that the account may {action} there.",
+    "web": "Check the URL and that its signature has not expired, or send a token with the storage option headers.",
+    "": "Check the credentials in the storage options.",
+}
+
+
+def _kinds(error: BaseException) -> set[str]:
+    return {kind.__name__ for kind in type(error).__mro__}
+
+
+def is_passing(error: BaseException) -> bool:
+    if isinstance(error, Refusal):
+        if error.code in _PASSING_CODES + _GARBLED_CODES or error.status in _PASSING_STATUS:
+            return True
+        return error.status >= 500 and error.status not in _LASTING_STATUS
+    kinds = _kinds(error)
+    if kinds & _LASTING_ERRORS or "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return False
+    return isinstance(error, BadReply) or bool(kinds & _NETWORK_ERRORS)
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Whether no connection was made at all, as with a mistyped host."""
+    return bool(_kinds(error) & _UNREACHABLE_ERRORS)
+
+
+def is_absent(error: BaseException) -> bool:
+    """Whether the object is missing, in a bucket that is not."""
+    if isinstance(error, Refusal):
+        return error.status in (404, 410) and error.code != "NoSuchBucket"
+    return isinstance(error, FileNotFoundError)
+
+
+def explain(error: BaseException, cause: str, where: Location, action: str, attempts: int) -> ShardstreamError:
+    """The error for users. `cause` is the text of `error` without secrets."""
+    status, code = (error.status, error.code) if isinstance(error, Refusal) else (0, "")
+    place = where.url
+    advice = _LOGIN_ADVICE.get("web" if where.scheme in WEB else where.scheme, _LOGIN_ADVICE[""]).format(action=action)
+    if code == "NoSuchBucket":
+        return NotFoundError(f"{place}: the bucket {where.host!r} does not exist. Check its name, or create it.")
+    if is_absent(error) and action == "read":
+        return NotFoundError(f"{place} does not exist. Check the URL.")
+    if _kinds(error) & _CREDENTIAL_ERRORS:
+        return AccessError(f"{place}: there are no usable credentials ({cause}). {advice}")
+    if status == 507 or (status in (400, 403) and "quota" in cause.lower()):
+        return StoreError(f"{place}: the store is full or over its quota ({cause}). Make room, and run again.")
+    if "requester pays" in cause.lower():
+        return AccessError(f"{place}: the bucket bills its readers ({cause}). Set the storage option requester_pays.")
+    if status in (401, 403) or code in _CREDENTIAL_CODES or isinstance(error, PermissionError):
+        return AccessError(f"{place}: access to {action} it is denied ({cause}). {advice}")
+    if code == "InvalidBucketName" or "ParamValidationError" in _kinds(error):
+        return UsageError(f"{place}: the client refuses the request ({cause}). Check the URL and the storage options.")
+    if status == 501 and action == "create":
+        return StoreError(
+            f"{place}: this store has no create-only writes ({cause}). Set the storage option conditional_writes to "
+            "false, and run one build at a time from one machine."
+        )
+    if is_passing(error):
+        return StoreError(
+            f"{place}: cannot {action} it after {attempts} tries ({cause}). Check the address, the network and the "
+            "store's status, or raise the storage options max_attempts and request_timeout."
+        )
+    return StoreError(f"{place}: cannot {action} it ({cause}). Check the URL and the storage options.")

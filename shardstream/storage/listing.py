@@ -1,0 +1,136 @@
+"""List a bucket in parallel, by cutting the range of keys that is still unread.
+
+A listing starts as one range, read page by page. Each full page earns the right to a few cuts, so a small listing
+sends no extra request and a large one at most a few times the fewest possible. Cuts are guesses, from the keys seen so
+far, at where more keys lie; a bad guess costs a request and never a key, because the ranges always tile the whole.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from bisect import bisect_right
+from collections.abc import Awaitable, Callable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice, pairwise
+from operator import itemgetter
+from typing import NamedTuple
+
+Row = tuple[str, int, str]  # key, size, stamp
+
+_PAGES_BEFORE_CUTS = 2
+_CUTS_A_PAGE = 2
+_PAGES_A_RANGE = 2  # what a cut aims to leave between it and the next
+_MAX_RANGES = 32  # at once
+_DIGITS = "0123456789"
+
+_key = itemgetter(0)
+
+
+class Span(NamedTuple):
+    """The keys above `after` ("" for all) up to and including `until` (None for all)."""
+
+    after: str = ""
+    until: str | None = None
+
+
+class Page(NamedTuple):
+    """Rows may lie outside the span that was asked for. A row whose key ends in "/" is a folder."""
+
+    rows: list[Row]
+    token: str | None  # asks for the next page of the same span
+
+
+@dataclass
+class _Trail:
+    """The keys that lead up to a range, as a measure of how densely keys lie."""
+
+    first: str = ""
+    count: int = 0
+    alphabet: set[str] = field(default_factory=set)
+
+
+class Listing:
+    def __init__(self, fetch: Callable[[Span, str | None], Awaitable[Page]], prefix: str, max_ranges: int) -> None:
+        self._fetch = fetch
+        self._prefix = prefix
+        self._max_ranges = min(max_ranges, _MAX_RANGES)
+        self._pages: list[tuple[str, str]] = []  # first key, and rows as JSON, which takes a fifth of the memory
+        self._running: set[asyncio.Task[None]] = set()
+        self._credit = -_PAGES_BEFORE_CUTS * _CUTS_A_PAGE
+        self._ordered = True  # some stores page through keys in no order, and cannot be cut
+
+    async def run(self) -> None:
+        self._start(Span(), _Trail())
+        try:
+            while self._running:
+                done, _ = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
+                self._running -= done
+                for task in done:
+                    task.result()
+        finally:
+            for task in self._running:
+                task.cancel()
+
+    def rows(self) -> Iterator[Row]:
+        """In order of key. This empties the listing."""
+        self._pages.sort(reverse=True)
+        rows = (row for _ in range(len(self._pages)) for row in json.loads(self._pages.pop()[1]))
+        return rows if self._ordered else iter(sorted(rows))
+
+    def _start(self, span: Span, trail: _Trail) -> None:
+        self._running.add(asyncio.create_task(self._read(span, trail)))
+
+    async def _read(self, span: Span, trail: _Trail) -> None:
+        token, reached = None, ""
+        while True:
+            page = await self._fetch(span, token)
+            rows, token = sorted(page.rows, key=_key), page.token
+            if rows and ((token and rows != page.rows) or rows[0][0] < reached):
+                self._ordered = False
+            stop = len(rows) if span.until is None else bisect_right(rows, span.until, key=_key)
+            kept = rows[bisect_right(rows, span.after, key=_key) : stop]
+            if kept:
+                self._pages.append((kept[0][0], json.dumps(kept, ensure_ascii=False)))
+                reached = kept[-1][0]
+            if not token or stop < len(rows) or reached == span.until:
+                return
+            if kept and self._ordered and (cuts := self._cut(kept, span, trail)):
+                for after, until in pairwise(cuts):
+                    self._start(Span(after, until), _Trail(alphabet=trail.alphabet))
+                self._start(Span(cuts[-1], span.until), _Trail(trail.first, trail.count, trail.alphabet))
+                span, token, reached = Span(reached, cuts[0]), None, ""
+                trail = _Trail(alphabet=trail.alphabet)
+
+    def _cut(self, rows: list[Row], span: Span, trail: _Trail) -> list[str]:
+        last = rows[-1][0]
+        trail.first = trail.first or rows[0][0]
+        trail.count += len(rows)
+        varying = _shared_length(rows[0][0], last)
+        trail.alphabet.update(char for row in rows[::7] for char in row[0][varying : varying + 2] if char.isalnum())
+        self._credit += _CUTS_A_PAGE
+        wanted = min(self._credit, self._max_ranges - len(self._running))
+        guesses = _guesses(trail, last, len(self._prefix), len(rows) * _PAGES_A_RANGE)
+        cuts = [cut for cut in islice(guesses, max(0, wanted)) if span.until is None or cut < span.until]
+        self._credit -= len(cuts)
+        return cuts
+
+
+def _shared_length(first: str, second: str) -> int:
+    return next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
+
+
+def _guesses(trail: _Trail, last: str, fixed: int, keys_apart: int) -> Iterator[str]:
+    """Ascending keys above `last`: count on from it like an odometer, ever faster, from the place that has moved."""
+    place = min(_shared_length(trail.first, last), len(last) - 1)
+    alphabet = sorted(trail.alphabet.union(_DIGITS if trail.alphabet & set(_DIGITS) else ""))
+    moved = sum(trail.first[place : place + 1] < char <= last[place] for char in alphabet)
+    keys_a_step = trail.count / max(1, moved)
+    for at in range(place, fixed - 1, -1):
+        if last[at] in alphabet:
+            stride = max(1, round(keys_apart / keys_a_step))
+            later = alphabet[alphabet.index(last[at]) + stride :: stride]
+            yield from (last[:at] + char for char in later)
+            keys_a_step *= len(alphabet)
+        elif last[at].isascii() and last[at].isalnum():
+            yield last[:at] + chr(ord(last[at]) + 1)

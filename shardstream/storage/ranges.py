@@ -1,0 +1,98 @@
+"""Take a byte range out of an HTTP reply, trusting neither its status nor its length."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Awaitable, Callable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from shardstream.storage.backend import too_long, too_short
+from shardstream.storage.faults import BadReply
+from shardstream.storage.locations import Location
+from shardstream.storage.policy import Progress
+
+MAX_SKIPPED_BYTES = 2**26  # read and dropped to reach a range, when a server ignores Range
+
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,19})-(-?\d{1,19})/(\d{1,19}|\*)")
+
+
+class Reply(NamedTuple):
+    """A successful reply whose body is yet to be read."""
+
+    status: int
+    headers: Mapping[str, str]  # by lower-case name
+    read: Callable[[], Awaitable[bytes]]  # the next piece, or b"" at the end
+    close: Callable[[], object]
+
+    def extent(self) -> tuple[int, int | None]:
+        """Where in the object the body starts, and the object's size if the reply tells."""
+        if self.status != 206 and "content-range" not in self.headers:
+            length = self.headers.get("content-length", "")
+            return 0, int(length) if length.isdecimal() else None
+        found = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", "").strip())
+        if not found:
+            raise BadReply("a partial reply does not say which bytes it holds")
+        return int(found[1]), None if found[3] == "*" else int(found[3])
+
+    @property
+    def stamp(self) -> str:
+        return self.headers.get("etag", "").strip('"') or self.headers.get("last-modified", "")
+
+
+def range_header(start: int, end: int | None) -> str:
+    return f"bytes={start}-{'' if end is None else end - 1}"
+
+
+async def receive(
+    reply: Reply, where: Location, start: int, end: int | None, limit: int | None, progress: Progress
+) -> list[bytes]:
+    """Exactly the bytes [start, end) of the object, in pieces."""
+    at, size = reply.extent()
+    if size is not None:
+        if end is not None and end > size:
+            raise too_short(where.url, size, end)
+        end = max(size, start) if end is None else end
+        if limit is not None and end - start > limit:
+            raise too_long(where.url, limit)
+    ignored = reply.status != 206 and "content-range" not in reply.headers
+    if not ignored and at != start:
+        raise BadReply(f"the reply starts at byte {at} instead of {start}")
+    if ignored and start > MAX_SKIPPED_BYTES:
+        raise BadReply("the server ignores Range requests; serve the files from one that honours them")
+    if ignored and start:
+        _warn_of_ignored_range(where.host)
+    pieces = []
+    while (end is None or at < end or not ignored) and (piece := await reply.read()):
+        progress.advance(len(piece))
+        first, at = at, at + len(piece)
+        if at > start:
+            pieces.append(piece[max(0, start - first) : None if end is None else max(0, end - first)])
+        if end is None and limit is not None and at - start > limit:
+            raise too_long(where.url, limit)
+        if end is not None and at > end:
+            break
+    if end is not None and at < end and end > start:
+        if size is None and ignored:
+            raise too_short(where.url, at, end)
+        raise BadReply(f"the reply ended at byte {at} instead of {end}")
+    return pieces
+
+
+async def measure(reply: Reply, progress: Progress) -> int:
+    """The object's size, from a reply to a request for its first byte, or for all of it."""
+    _, size = reply.extent()
+    if size is None or reply.status == 206:  # reading a short body to its end keeps the connection
+        while piece := await reply.read():
+            progress.advance(len(piece) if size is None else 0)
+    return progress.received if size is None else size
+
+
+@lru_cache(maxsize=64)
+def _warn_of_ignored_range(host: str) -> None:
+    logging.getLogger("shardstream").warning(
+        "%s ignored a Range request, so the file was fetched from its start. "
+        "If that lasts, reading is slow: serve the files from a server that honours Range.",
+        host,
+    )

@@ -1,0 +1,313 @@
+"""A bucket or web server: blocking calls, each made of requests that run on the background loop under the policy."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from shardstream.errors import (
+    AccessError,
+    DataError,
+    NotFoundError,
+    ShardstreamError,
+    StoreError,
+    UsageError,
+)
+from shardstream.storage import clients, faults
+from shardstream.storage.backend import CHECK_ATTEMPTS, CancelledError, Entry, Scope, changed, too_short
+from shardstream.storage.background import Background, background
+from shardstream.storage.clients import Client, Parts
+from shardstream.storage.listing import Listing, Page, Span
+from shardstream.storage.locations import WEB, Location
+from shardstream.storage.policy import Policy, Progress
+from shardstream.storage.ranges import receive
+from shardstream.storage.settings import URL_LOGIN, URL_QUERY, Settings, client_options
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+Work = Callable[[Client, Policy], Awaitable[T]]
+
+PART_BYTES = 2**23  # S3 wants at least 5 MB, and GCS a multiple of 256 KB
+_PARTS_A_SIZE = 2000  # S3 takes 10,000 parts, so after this many they double
+_CONNECT_SECONDS = 120.0  # to import a client and find credentials
+_ABORT_SECONDS = 5.0
+
+
+class RemoteBackend:
+    def __init__(self, root: Location, options: Mapping[str, Any], settings: Settings, scope: Scope) -> None:
+        self._root = root._replace(login=options.get(URL_LOGIN, ""))
+        self._options = options
+        self._settings = settings
+        self._scope = scope
+        shared = root.scheme in ("gs", "s3", *WEB)  # one client serves every bucket or host
+        self._client_key = (root.scheme, None if shared else (root.host, self._root.login), client_options(options))
+        self._policy: tuple[Background, Policy] | None = None
+        self._last_seen: str | None = None
+
+    def _where(self, path: str) -> Location:
+        query = self._options.get(URL_QUERY, "")
+        where = self._root.child(path)
+        return where._replace(query=query if isinstance(query, str) else query.get(path, "")) if query else where
+
+    def start(self, work: Work[T]) -> Future[T]:
+        self._scope.check()
+        runner = background()
+        future = runner.submit(self._with_client(runner, work))
+        self._scope.watch(future)
+        return future
+
+    def wait(self, future: Future[T]) -> T:
+        try:
+            return future.result()  # the policy's deadlines end this wait
+        except concurrent.futures.CancelledError:
+            raise CancelledError(f"{self._root.url}: the request was abandoned because its reader was closed") from None
+        finally:
+            future.cancel()  # after KeyboardInterrupt it is still running
+            self._scope.forget(future)
+
+    def _call(self, work: Work[T]) -> T:
+        return self.wait(self.start(work))
+
+    async def _with_client(self, runner: Background, work: Work[T]) -> T:
+        if self._policy is None or self._policy[0] is not runner:
+            self._policy = runner, Policy(self._settings, self._options, self._scope)
+        policy = self._policy[1]
+        lease = runner.lease(self._client_key, lambda: clients.connect(self._root, self._client_key[2]))
+        try:
+            if not lease.client.done():
+                await asyncio.wait([lease.client], timeout=_CONNECT_SECONDS)
+            if client := lease.ready():
+                return await work(client, policy)
+            error = lease.client.exception() if lease.client.done() else None
+        finally:
+            lease.users -= 1
+        if isinstance(error, ShardstreamError):
+            raise type(error)(str(error))
+        if error is None:
+            raise StoreError(f"{self._root.url}: finding credentials took over {_CONNECT_SECONDS:.0f} s. Name them.")
+        explained = faults.explain(error, policy.describe(error), self._root, "use", 1)
+        if isinstance(error, TypeError | KeyError):
+            raise UsageError(f"{self._root.url}: a storage option is wrong ({policy.describe(error)}). Correct it.")
+        raise explained
+
+    def stat(self, path: str) -> Entry | None:
+        try:
+            entry = self._stat(path)
+        except AccessError:
+            # S3, and web servers in front of it, answer 403 for a missing key unless the reader may also list. If a
+            # file beside this one can still be read, that is what happened.
+            seen = self._last_seen
+            beside = seen is not None and seen != path and seen.rpartition("/")[0] == path.rpartition("/")[0]
+            if self._root.scheme == "gs" or not beside or self._stat(seen or "") is None:
+                raise
+            return None
+        self._last_seen = path if entry else self._last_seen
+        return entry
+
+    def _stat(self, path: str) -> Entry | None:
+        where = self._where(path)
+        if not where.path:
+            return None
+
+        def work(client: Client, policy: Policy) -> Awaitable[tuple[int, str] | None]:
+            return policy.run(lambda progress: _unless_absent(client.stat(where, progress)), where, "read")
+
+        found = self._call(work)
+        return None if found is None else Entry(path, *found)
+
+    def walk(self, folder: str, stem: str, depth: int | None) -> Iterator[Entry]:
+        where = self._where(folder.rstrip("/"))
+        if where.scheme in WEB:
+            raise UsageError(
+                f"{where.url}: a web server cannot be listed. Name the files, in a list or with braces as in "
+                "part-{000..127}.parquet, or give the bucket's own gs:// or s3:// URL."
+            )
+        lead = self._root.path + "/" if self._root.path else ""
+        prefix = lead + folder + stem
+
+        async def work(client: Client, policy: Policy) -> Listing:
+            def fetch(span: Span, token: str | None) -> Awaitable[Page]:
+                return policy.run(lambda _: client.page(where, prefix, depth == 1, span, token), where, "list")
+
+            listing = Listing(fetch, prefix, self._settings.max_requests)
+            await listing.run()
+            return listing
+
+        for key, size, stamp in self._call(work).rows():
+            if not key.endswith("/") and (depth is None or key.count("/", len(lead + folder)) < depth):
+                yield Entry(key[len(lead) :], size, stamp)
+
+    def _pieces(self, path: str, start: int, end: int | None, limit: int | None) -> list[bytes]:
+        return self._call(lambda client, policy: _fetch(client, policy, self._where(path), start, end, limit))
+
+    def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes:
+        return b"".join(self._pieces(path, start, end, limit))
+
+    def read_into(self, path: str, start: int, view: memoryview) -> None:
+        # Copied here, so that no abandoned request can write to the buffer after this returns.
+        at = 0
+        for piece in self._pieces(path, start, start + len(view), None):
+            view[at : at + len(piece)] = piece
+            at += len(piece)
+
+    def read_objects(self, entries: Sequence[Entry]) -> list[bytes]:
+        async def whole(client: Client, policy: Policy, entry: Entry) -> bytes:
+            where, size = self._where(entry.path), None
+            for attempt in range(CHECK_ATTEMPTS):
+                self._scope.count(retries=bool(attempt))
+                try:
+                    data = b"".join(await _fetch(client, policy, where, 0, None, entry.size))
+                except NotFoundError:
+                    raise changed(where.url, entry.size, None) from None
+                except DataError:
+                    raise changed(where.url, entry.size, "more") from None
+                if (size := len(data)) == entry.size:
+                    return data
+            raise changed(where.url, entry.size, size)
+
+        return self._each(whole, entries)
+
+    def _each(self, function: Callable[[Client, Policy, Item], Awaitable[T]], items: Sequence[Item]) -> list[T]:
+        results: list[Any] = [None] * len(items)
+        numbers = iter(range(len(items)))
+
+        async def drain(client: Client, policy: Policy) -> None:
+            for number in numbers:
+                results[number] = await function(client, policy, items[number])
+
+        async def work(client: Client, policy: Policy) -> None:
+            count = min(len(items), self._settings.max_requests)
+            tasks = [asyncio.create_task(drain(client, policy)) for _ in range(count)]
+            try:
+                await asyncio.gather(*tasks)
+            finally:
+                for task in tasks:
+                    task.cancel()
+
+        if items:
+            self._call(work)
+        return results
+
+    def _writable(self, path: str) -> Location:
+        if self._root.scheme in WEB:
+            raise UsageError(f"{self._root.url}: a web server is read-only. Write to a local path, gs:// or s3://.")
+        return self._where(path)
+
+    def create(self, path: str, data: bytes) -> bool:
+        where, tries = self._writable(path), 0
+        with suppress(AccessError):  # some stores accept the condition below and then ignore it
+            if self._stat(path) is not None:
+                return False
+
+        async def put(client: Client) -> bool:
+            nonlocal tries
+            tries += 1
+            try:
+                await client.put(where, data, self._settings.conditional_writes)
+            except faults.Refusal as refusal:
+                if refusal.status != 412:
+                    raise
+                return False
+            return True
+
+        if self._call(lambda client, policy: policy.run(lambda _: put(client), where, "create", sending=len(data))):
+            return True
+        with suppress(DataError):  # the winner may be an earlier try of ours, whose reply was lost
+            return tries > 1 and self.read(path, 0, None, len(data)) == data
+        return False
+
+    def upload(self, path: str) -> _Upload:
+        return _Upload(self, self._writable(path))
+
+    def delete(self, paths: Sequence[str]) -> None:
+        def remove(client: Client, policy: Policy, where: Location) -> Awaitable[None]:
+            return policy.run(lambda _: _unless_absent(client.delete(where)), where, "delete")
+
+        self._each(remove, [self._writable(path) for path in paths])
+
+
+async def _unless_absent(request: Awaitable[T]) -> T | None:
+    try:
+        return await request
+    except Exception as error:
+        if faults.is_absent(error):
+            return None
+        raise
+
+
+async def _fetch(
+    client: Client, policy: Policy, where: Location, start: int, end: int | None, limit: int | None
+) -> list[bytes]:
+    async def request(progress: Progress) -> list[bytes] | None:
+        try:
+            reply = await client.get(where, start, end)
+        except faults.Refusal as refusal:
+            if refusal.status == 416:  # the object ends at or before `start`
+                return None
+            raise
+        try:
+            return await receive(reply, where, start, end, limit, progress)
+        finally:
+            reply.close()
+
+    pieces = await policy.run(request, where, "read")
+    if pieces is None and end is not None:
+        raise too_short(where.url, None, end)
+    return pieces or []
+
+
+class _Upload:
+    """A small object goes in one request. A large one goes in parts, each sent while the next fills."""
+
+    def __init__(self, backend: RemoteBackend, where: Location) -> None:
+        self._backend = backend
+        self._where = where
+        self._pending = bytearray()
+        self._parts: Parts | None = None
+        self._sending: Future[None] | None = None
+        self._number = self._offset = 0
+
+    def write(self, data: memoryview) -> None:
+        while data:
+            room = (PART_BYTES << self._number // _PARTS_A_SIZE) - len(self._pending)
+            if room:
+                self._pending += data[:room]
+                data = data[room:]
+            else:  # only now that more has come, so the last part is never empty
+                self._send(last=False)
+
+    def commit(self) -> None:
+        self._send(last=True)
+        self._settle()
+
+    def abort(self) -> None:
+        if self._sending is not None:
+            self._sending.cancel()
+        if self._parts is not None:
+            with suppress(Exception):  # what is left is invisible, and the store expires it
+                background().submit(self._parts.abort()).result(_ABORT_SECONDS)
+
+    def _settle(self) -> None:
+        sending, self._sending = self._sending, None
+        if sending is not None:
+            self._backend.wait(sending)
+
+    def _send(self, *, last: bool) -> None:
+        self._settle()
+        data, self._pending = bytes(self._pending), bytearray()
+        where, number, offset = self._where, self._number + 1, self._offset
+        self._number, self._offset = number, offset + len(data)
+
+        async def work(client: Client, policy: Policy) -> None:
+            if last and self._parts is None:
+                return await policy.run(lambda _: client.put(where, data, False), where, "write", sending=len(data))
+            if self._parts is None:
+                self._parts = await policy.run(lambda _: client.begin(where), where, "write")
+            step = self._parts.finish if last else self._parts.send
+            await policy.run(lambda _: step(number, offset, data), where, "write", sending=len(data))
+
+        self._sending = self._backend.start(work)
