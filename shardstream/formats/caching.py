@@ -66,7 +66,7 @@ C = TypeVar("C", bound=Cursor)
 class Cursors(Generic[C]):
     """Keeps the last few half-read units open, so that the next streamed block carries on instead of starting over."""
 
-    KEPT = 4
+    KEPT = 12  # the order interleaves about eight streamed units at most
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

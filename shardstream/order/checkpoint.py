@@ -1,0 +1,109 @@
+"""Checkpoints: a position in the order, with all that the order depends on, as small JSON."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from shardstream.errors import CheckpointError
+from shardstream.manifest import MAX_RECORDS, digest
+from shardstream.order.plan import Plan
+from shardstream.order.settings import MAX_CONSUMERS, ORDER_VERSION, Extent, Position, Settings
+
+FORMAT_VERSION = 1
+MAX_STAGES = 1000
+
+_RESTORE = "Load an intact checkpoint, or start the epoch again with set_epoch."
+
+
+class Checkpoints:
+    """Saves and loads positions in one order. `version` is the dataset's, and is kept only to help in an error."""
+
+    def __init__(self, extents: Sequence[Extent], settings: Settings, fingerprint: str, version: int | None) -> None:
+        self._extents, self._settings, self._version = extents, settings, version
+        shuffle = settings.shuffle
+        self._fields = {
+            "fingerprint": fingerprint,
+            "epoch_size": sum(extent.quota for extent in extents),
+            "weights": digest(json.dumps([extent.quota for extent in extents]).encode()) if len(extents) > 1 else None,
+            "seed": settings.seed,
+            "shuffle": shuffle is not None,
+            "buffer_bytes": shuffle.buffer_bytes if shuffle else None,
+            "block_bytes": shuffle.block_bytes if shuffle else None,
+            "drop_last": settings.drop_last,
+            "even": settings.even,
+        }
+
+    def save(self, position: Position) -> dict[str, Any]:
+        place = Position(position.epoch, tuple(stage for stage in position.stages if stage.steps)).to_json()
+        versions = {"format_version": FORMAT_VERSION, "order_version": ORDER_VERSION, "dataset_version": self._version}
+        return versions | self._fields | place | {"checksum": self._checksum(place)}
+
+    def load(self, state: Any) -> Position:
+        if not isinstance(state, Mapping):
+            raise CheckpointError(f"a checkpoint is the dict from state_dict(), not {type(state).__name__}. {_RESTORE}")
+        for name, newest in (("format_version", FORMAT_VERSION), ("order_version", ORDER_VERSION)):
+            if _number(name, _field(state, name), 1) > newest:
+                raise CheckpointError(
+                    f"the checkpoint's {name} is {state[name]}, and this shardstream knows up to {newest}. "
+                    "Upgrade shardstream."
+                )
+        for name, ours in self._fields.items():
+            theirs = _field(state, name)
+            if type(theirs) is not type(ours) or theirs != ours:
+                raise CheckpointError(
+                    f"the checkpoint's {name} is {_brief(theirs)}, but this dataset's is {ours!r}. "
+                    + self._advice(name, state)
+                )
+        position = _position(state)
+        if _field(state, "checksum") != self._checksum(position.to_json()):
+            raise CheckpointError(f"the checkpoint's checksum does not match its epoch and stages. {_RESTORE}")
+        if position.stages and position.steps > Plan(self._extents, self._settings, position).deal.rank_steps.max():
+            raise CheckpointError(f"the checkpoint's stages count more steps than the epoch has. {_RESTORE}")
+        return position
+
+    def _checksum(self, place: Mapping[str, Any]) -> str:
+        return digest(json.dumps([self._fields, place], sort_keys=True).encode())
+
+    def _advice(self, name: str, state: Mapping[str, Any]) -> str:
+        saved = state.get("dataset_version")
+        if name != "fingerprint":
+            return "Resume with the settings it was saved with, or start an epoch afresh with set_epoch."
+        if type(saved) is int and saved and saved != self._version:
+            return f"It was saved on version {saved}: if this is the same dataset, open it with version={saved}."
+        return "It belongs to other data. Open the dataset it was saved on, or start an epoch afresh with set_epoch."
+
+
+def _brief(value: Any) -> str:
+    return repr(value)[:80] if isinstance(value, (bool, int, float, str, type(None))) else f"a {type(value).__name__}"
+
+
+def _field(state: Mapping[str, Any], name: str) -> Any:
+    if name not in state:
+        raise CheckpointError(f"the checkpoint has no field {name!r}. {_RESTORE}")
+    return state[name]
+
+
+def _number(name: str, value: Any, least: int) -> int:
+    if type(value) is not int or not least <= value <= MAX_RECORDS:
+        raise CheckpointError(f"the checkpoint's {name} is damaged: it holds {_brief(value)}. {_RESTORE}")
+    return value
+
+
+def _position(state: Mapping[str, Any]) -> Position:
+    _number("epoch", _field(state, "epoch"), 0)
+    stages = _field(state, "stages")
+    listed = isinstance(stages, (list, tuple)) and len(stages) <= MAX_STAGES
+    if not listed or any(not isinstance(stage, (list, tuple)) or len(stage) != 4 for stage in stages):
+        raise CheckpointError(
+            f"the checkpoint's stages is damaged: it should list up to {MAX_STAGES} of "
+            f"[ranks, workers, batch size, steps]. {_RESTORE}"
+        )
+    consumers = 0
+    for stage in stages:
+        ranks, workers, batch_size, steps = (_number("stages", number, 1) for number in stage)
+        consumers += ranks * workers
+        if consumers > MAX_CONSUMERS or batch_size * steps > 2 * MAX_RECORDS:
+            raise CheckpointError(f"the checkpoint's stages is damaged: {list(stage)} is out of range. {_RESTORE}")
+    return Position.from_json(state)

@@ -1,0 +1,136 @@
+"""Step one of the order: lay an epoch's records out as one sequence of runs.
+
+A run is neighbouring blocks of one segment. On small datasets each block is a run. On large ones runs grow, up to
+whole segments, so that planning costs O(segments) and a consumer opens few indexes and footers. Records are named by
+one id over all sources: a source's ids follow those of the source before it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardstream.order.arrays import Key, bounds, holder, interleave, permutations, ranges, seed_of
+from shardstream.order.settings import Extent, Settings, record_bytes
+
+BLOCKS_A_WINDOW = 256
+MAX_RUNS = 2**17
+MANY_SEGMENTS = 256  # past this, a window no longer touches every shard, so reusing each opened index pays
+REUSED_RUN_BLOCKS = 8
+RUNS_A_LANE = 1024  # runs grow by choice only while every lane keeps this many
+SMALL_DATASET_BYTES = 16 * 2**20
+STREAMS_A_WINDOW = 8
+
+
+class Spans(NamedTuple):
+    """Ranges of record ids, each inside one segment."""
+
+    firsts: np.ndarray
+    counts: np.ndarray
+    segments: np.ndarray
+
+    def pick(self, which: np.ndarray | slice) -> Spans:
+        return Spans(self.firsts[which], self.counts[which], self.segments[which])
+
+    def between(self, edges: np.ndarray, start: int, stop: int) -> Spans:
+        """Records [start, stop) of these spans laid end to end. `edges` is `bounds(self.counts)`."""
+        low, high = int(holder(edges, start)), int(holder(edges, stop - 1)) + 1
+        starts, stops = np.maximum(edges[low:high], start), np.minimum(edges[low + 1 : high + 1], stop)
+        return Spans(self.firsts[low:high] + starts - edges[low:high], stops - starts, self.segments[low:high])
+
+    def split(self, origins: np.ndarray, steps: np.ndarray) -> tuple[Spans, np.ndarray]:
+        """Cut each span at its origin plus every multiple of its step. Also gives the span that each piece is from."""
+        lasts = self.firsts + self.counts
+        low = (self.firsts - origins) // steps
+        pieces = (lasts - 1 - origins) // steps - low + 1
+        parents = np.repeat(np.arange(len(pieces)), pieces)
+        marks = origins[parents] + ranges(low, pieces) * steps[parents]
+        firsts = np.maximum(marks, self.firsts[parents])
+        return Spans(
+            firsts, np.minimum(marks + steps[parents], lasts[parents]) - firsts, self.segments[parents]
+        ), parents
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How each segment of every source is cut. Each field has an item a segment."""
+
+    source: np.ndarray
+    first: np.ndarray
+    records: np.ndarray
+    record_bytes: np.ndarray
+    streamed: np.ndarray
+    block: np.ndarray  # records a block; in a streamed unit, records a piece
+    run: np.ndarray  # records a run
+    footprint: np.ndarray  # the share of a window, in bytes, that keeping one of its runs in play takes
+
+
+def make_grid(extents: Sequence[Extent], settings: Settings, lanes: int) -> Grid:
+    table = np.concatenate([extent.segments for extent in extents])
+    source = np.repeat(np.arange(len(extents)), [len(extent.segments) for extent in extents])
+    records, weight = table[:, 0], record_bytes(table)
+    stride = np.minimum(table[:, 1], records)
+    edges = bounds(np.array([len(extent.segments) for extent in extents]))
+
+    def drawn(amounts: np.ndarray) -> int:
+        """Sum over an epoch, in which a source counts as often as it is passed over."""
+        sums = np.diff(bounds(amounts)[edges])
+        return sum(int(total) * e.quota // e.records for total, e in zip(sums, extents, strict=True) if e.quota)
+
+    window = settings.window_bytes
+    sizes = records * weight
+    if (
+        settings.shuffle
+        and sizes.sum() <= min(window, SMALL_DATASET_BYTES)
+        and drawn(-(-records // stride)) < 4 * lanes
+    ):
+        stride = np.ones_like(stride)  # too few units to mix, and so little data that every consumer can read it all
+    wanted = (settings.shuffle and settings.shuffle.block_bytes) or min(
+        window, drawn(sizes) // lanes
+    ) // BLOCKS_A_WINDOW
+    streamed = (stride > 1) & (stride * weight > settings.unit_limit_bytes)
+    block = stride * np.maximum(1, min(wanted, settings.unit_limit_bytes) // (stride * weight))
+    blocks = -(-records // block)
+
+    total = drawn(blocks)
+    reuse = min(REUSED_RUN_BLOCKS, total // (lanes * RUNS_A_LANE)) if len(records) > MANY_SEGMENTS else 1
+    runs = -(-blocks // max(1, reuse, -(-total // MAX_RUNS)))
+    run = np.where(streamed, stride, -(-blocks // runs) * block)
+
+    piece_bytes = window // STREAMS_A_WINDOW
+    stream_bytes = np.array([extent.stream_bytes for extent in extents])[source]
+    footprint = np.where(streamed, np.maximum(piece_bytes, 4 * stream_bytes), block * weight)
+    block = np.where(streamed, np.maximum(1, piece_bytes // weight), block)
+    return Grid(source, bounds(records)[:-1], records, weight, streamed, block, run, footprint)
+
+
+def epoch_runs(extents: Sequence[Extent], grid: Grid, settings: Settings, epoch: int) -> Spans:
+    """Every draw of the epoch, once."""
+    runs, _ = Spans(grid.first, grid.records, np.arange(len(grid.first))).split(grid.first, grid.run)
+    edges = np.searchsorted(grid.source[runs.segments], np.arange(len(extents) + 1))
+    draws = []
+    for number, extent in enumerate(extents):
+        if extent.quota:
+            own = runs.pick(slice(edges[number], edges[number + 1]))
+            key = (settings.seed, epoch, "runs", number) if settings.shuffle else None
+            draws += _draw(own, extent.quota, key, epoch)
+    sequence = Spans(*map(np.concatenate, zip(*draws, strict=True)))
+    if len(extents) > 1:
+        sequence = sequence.pick(interleave(grid.source[sequence.segments], sequence.counts))
+    return sequence
+
+
+def _draw(runs: Spans, quota: int, key: Key | None, epoch: int) -> list[Spans]:
+    """`quota` records of one source: whole passes, then a part that changes with the epoch."""
+    size, records = len(runs.counts), int(runs.counts.sum())
+    passes, rest = divmod(quota, records)
+    draws = [runs.pick(permutations(key, size, passes) if key else np.tile(np.arange(size), passes))]
+    if rest:
+        # Read on from a starting point and around the end. A random start varies the part even if there is one run.
+        ring = runs.pick(np.tile(permutations((*key, "part"), size) if key else np.arange(size), 2))
+        start = (seed_of((*key, "start")) if key else epoch * rest) % records
+        draws.append(ring.between(bounds(ring.counts), start, start + rest))
+    return draws

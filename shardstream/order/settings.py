@@ -1,0 +1,123 @@
+"""Everything that the order is a function of."""
+
+from __future__ import annotations
+
+import numbers
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardstream.errors import UsageError
+
+# The order is a stored format: checkpoints point into it. Any change to this package that moves a record needs a new
+# version, with the old one kept beside it.
+ORDER_VERSION = 1
+
+RECORD_OVERHEAD_BYTES = 32  # a record's entries in a window's permutation, ids and offsets
+UNSHUFFLED_BUFFER_BYTES = 128 * 2**20
+MAX_CONSUMERS = 2**22
+
+
+def whole_number(name: str, value: Any, least: int | None = 0) -> int:
+    """`value` as an int, for an argument that may also arrive as a NumPy integer."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (least is not None and value < least):
+        bound = "" if least is None else f" of at least {least}"
+        raise UsageError(f"{name} must be a whole number{bound}, not {value!r}.")
+    return int(value)
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """How much memory the shuffle takes, and how finely it cuts the data.
+
+    `buffer_bytes` is what each consumer holds: the window being served and the one being fetched. `block_bytes` is the
+    size of one range read. Smaller blocks mix better and cost more requests; the default gives 256 blocks a window.
+    """
+
+    buffer_bytes: int = 256 * 2**20
+    block_bytes: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "buffer_bytes", whole_number("buffer_bytes", self.buffer_bytes, 1))
+        if self.block_bytes is not None:
+            object.__setattr__(self, "block_bytes", whole_number("block_bytes", self.block_bytes, 1))
+
+
+class Extent(NamedTuple):
+    """What the order knows of one source."""
+
+    segments: np.ndarray  # rows of (records, stride, bytes), as in the manifest
+    quota: int  # the records it gives to an epoch
+    stream_bytes: int = 0  # the memory that one open, streamed unit takes
+
+    @property
+    def records(self) -> int:
+        return int(self.segments[:, 0].sum())
+
+
+@dataclass(frozen=True)
+class Settings:
+    shuffle: Shuffle | None = None
+    seed: int = 0
+    drop_last: bool = False
+    even: bool = True
+
+    @property
+    def window_bytes(self) -> int:
+        return max(1, (self.shuffle.buffer_bytes if self.shuffle else UNSHUFFLED_BUFFER_BYTES) // 2)
+
+    @property
+    def unit_limit_bytes(self) -> int:
+        """A unit larger than this is streamed in pieces instead of being held whole."""
+        return max(1, self.window_bytes // 4)
+
+
+class Topology(NamedTuple):
+    ranks: int
+    workers: int  # at least 1: a loader without workers reads one lane
+    batch_size: int
+
+
+class Stage(NamedTuple):
+    """A part of an epoch that ran on one topology."""
+
+    topology: Topology
+    steps: int
+
+
+class Position(NamedTuple):
+    """A place in the order: an epoch, and the stages of it that have run."""
+
+    epoch: int = 0
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def topology(self) -> Topology:
+        return self.stages[-1].topology
+
+    @property
+    def steps(self) -> int:
+        return self.stages[-1].steps
+
+    def on(self, topology: Topology) -> Position:
+        """The same place, about to go on with `topology`. A stage that took no step leaves no trace."""
+        stages = tuple(stage for stage in self.stages if stage.steps)
+        if not stages or stages[-1].topology != topology:
+            stages += (Stage(topology, 0),)
+        return Position(self.epoch, stages)
+
+    def after(self, steps: int) -> Position:
+        return Position(self.epoch, (*self.stages[:-1], Stage(self.topology, self.steps + steps)))
+
+    def to_json(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "stages": [[*stage.topology, stage.steps] for stage in self.stages]}
+
+    @classmethod
+    def from_json(cls, stored: Any) -> Position:
+        return cls(stored["epoch"], tuple(Stage(Topology(*stage[:3]), stage[3]) for stage in stored["stages"]))
+
+
+def record_bytes(segments: np.ndarray) -> np.ndarray:
+    """What one record of each segment is taken to cost in a window."""
+    return -(-segments[:, 2] // segments[:, 0]) + RECORD_OVERHEAD_BYTES
