@@ -1,0 +1,101 @@
+"""Load the records of a visit, from whichever sources they are in, and decode any stretch of them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from shardstream.formats import Block, Columns, Reader, Window, get_format
+from shardstream.order.arrays import holder, ranges
+from shardstream.order.plan import Visit
+from shardstream.order.runs import Spans
+from shardstream.reading.blocks import BlockFinder
+from shardstream.reading.columns import Chunk, join
+from shardstream.reading.scope import Pool, Scope
+from shardstream.reading.stream import Stream
+from shardstream.storage import Store
+
+
+class Loaded:
+    """A visit in memory."""
+
+    def __init__(self, stream: Stream, visit: Visit, windows: dict[int, Window], sources: np.ndarray | None) -> None:
+        """`sources` has the source of each record to yield, or is None if there is only one window."""
+        self._stream, self._windows = stream, windows
+        self._ids = visit.ids()
+        self.size = len(self._ids)
+        self._first_pad = self.size - visit.pads
+        self._slots = {} if sources is None else {source: np.flatnonzero(sources == source) for source in windows}
+
+    def take(self, start: int, stop: int) -> Chunk:
+        ids = self._ids[start:stop].copy()
+        columns = self._decode(start, stop)
+        if self._stream.with_ids:
+            sources = holder(self._stream.edges, ids)
+            columns["__id__"] = ids - self._stream.edges[sources]
+            columns["__pad__"] = np.arange(start, stop) >= self._first_pad
+            if self._stream.mixed:
+                columns["__source__"] = sources.astype(np.int64)
+        return Chunk(columns, ids)
+
+    def _decode(self, start: int, stop: int) -> Columns:
+        if not self._slots:
+            return next(iter(self._windows.values())).take(start, stop)
+        parts, filled = [], []
+        for source, slots in self._slots.items():
+            low, high = np.searchsorted(slots, [start, stop]).tolist()
+            if low < high:
+                parts.append(self._windows[source].take(low, high))
+                filled.append(slots[low:high])
+        return join(parts, np.argsort(np.concatenate(filled)))
+
+
+class Fetcher:
+    """One consumer's readers and request threads. They last as long as `scope`."""
+
+    def __init__(self, stream: Stream, scope: Scope) -> None:
+        self._stream, self._scope = stream, scope
+        self._pool = Pool(scope, max(catalog.data.concurrency for catalog in stream.catalogs))
+        self._sources: dict[int, tuple[BlockFinder, Reader]] = {}
+        self._stores: list[Store] = []
+
+    def counters(self) -> Counter[str]:
+        """Requests, bytes and retries so far."""
+        return sum((Counter(store.counters()) for store in list(self._stores)), Counter())
+
+    def load(self, visit: Visit) -> Loaded:
+        owners = holder(self._stream.edges, visit.blocks.firsts)
+        blocks: dict[int, list[Block]] = {}
+        places = np.empty(len(owners), np.int64)
+        for source in np.unique(owners).tolist():
+            own: Spans = visit.blocks.pick(owners == source)
+            finder = self._open(source)[0]
+            blocks[source], places[owners == source] = finder.find(own.firsts - self._stream.edges[source], own.counts)
+        order = ranges(places, visit.blocks.counts)[visit.order]
+        sources = np.repeat(owners, visit.blocks.counts)[visit.order] if len(blocks) > 1 else None
+        windows = {
+            source: self._open(source)[1].window(own_blocks, order if sources is None else order[sources == source])
+            for source, own_blocks in blocks.items()
+        }
+        self._pool.run_all(partial(windows[s].fetch, number) for s in blocks for number in range(len(blocks[s])))
+        for window in windows.values():
+            window.seal()
+        return Loaded(self._stream, visit, windows, sources)
+
+    def _open(self, source: int) -> tuple[BlockFinder, Reader]:
+        if source not in self._sources:
+            catalog = self._stream.catalogs[source]
+            catalog = replace(catalog, data=self._scoped(catalog.data), home=self._scoped(catalog.home))
+            reader = get_format(catalog.manifest.format).reader(catalog, self._stream.schemas[source])
+            self._scope.after_close(reader.close)
+            self._sources[source] = BlockFinder(catalog.manifest, self._stream.settings), reader
+        return self._sources[source]
+
+    def _scoped(self, store: Store) -> Store:
+        scoped = store.scoped()
+        self._scope.on_close(scoped.cancel)
+        self._stores.append(scoped)
+        return scoped

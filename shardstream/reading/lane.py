@@ -1,0 +1,66 @@
+"""Read one lane in the background: fetch the next window while decoding this one, a few chunks ahead."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterator
+from concurrent.futures import Future
+from functools import partial
+
+from shardstream.order.plan import Plan, Visit
+from shardstream.reading.columns import Chunk
+from shardstream.reading.fetching import Fetcher, Loaded
+from shardstream.reading.scope import Pool, Scope
+from shardstream.reading.stream import Stream
+
+CHUNK_BYTES = 2 * 2**20  # records are decoded this much at a time, so that small batches cost no call each
+DECODING_THREADS = 2
+
+
+class Lane:
+    """The chunks of one consumer, from the plan's position on. Reading starts at once, and ends with `scope`.
+
+    At most two windows are in memory. `ahead` chunks wait decoded, each of at least one batch.
+    """
+
+    def __init__(self, stream: Stream, plan: Plan, rank: int, worker: int, scope: Scope, ahead: int = 4) -> None:
+        self._plan, self._scope, self._ahead = plan, scope, ahead
+        self._chunk_bytes = min(CHUNK_BYTES, stream.settings.window_bytes // 16)
+        self._visits = plan.visits(rank, worker)
+        self._fetcher = Fetcher(stream, scope)
+        self._loading, self._decoding = Pool(scope, 1), Pool(scope, DECODING_THREADS)
+        self._futures = scope.background(self._schedule(), ahead)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return map(self._scope.result, self._futures)
+
+    def counters(self) -> Counter[str]:
+        return self._fetcher.counters()
+
+    def _schedule(self) -> Iterator[Future[Chunk]]:
+        batch_size = self._plan.position.topology.batch_size
+        yielded = 0
+        upcoming = self._loading.submit(self._load_next)
+        while (current := self._scope.result(upcoming)) is not None:
+            upcoming = self._loading.submit(self._load_next)
+            loaded, step = current
+            recent: deque[Future[Chunk]] = deque(maxlen=self._ahead)
+            # Chunks end where batches do, so only a batch that straddles two windows is ever copied together.
+            start, stop = 0, -yielded % batch_size or step
+            while start < loaded.size:
+                recent.append(self._decoding.submit(partial(loaded.take, start, min(stop, loaded.size))))
+                yield recent[-1]
+                start, stop = stop, stop + step
+            yielded += loaded.size
+            del current, loaded
+            while recent:  # this window must be gone before the one after next is fetched
+                self._scope.result(recent.popleft())
+
+    def _load_next(self) -> tuple[Loaded, int] | None:
+        visit = next(self._visits, None)
+        return None if visit is None else (self._fetcher.load(visit), self._chunk_records(visit))
+
+    def _chunk_records(self, visit: Visit) -> int:
+        blocks, batch_size = visit.blocks, self._plan.position.topology.batch_size
+        record_bytes = (blocks.counts * self._plan.grid.record_bytes[blocks.segments]).sum() / blocks.counts.sum()
+        return max(1, int(self._chunk_bytes / record_bytes) // batch_size) * batch_size

@@ -1,0 +1,63 @@
+"""Fetch records by their ids."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardstream.order.arrays import bounds, cut, holder
+from shardstream.order.plan import Visit
+from shardstream.order.runs import Spans
+from shardstream.order.settings import record_bytes
+from shardstream.reading.columns import Chunk, join
+from shardstream.reading.fetching import Fetcher
+from shardstream.reading.scope import Scope
+from shardstream.reading.stream import Stream
+
+
+class Lookup:
+    """Random access to a stream's records. Its threads and caches belong to one process, and start on first use."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self._segments = np.concatenate([extent.segments for extent in stream.extents])
+        self._edges = bounds(self._segments[:, 0])
+        self._by_process: dict[int, tuple[Scope, Fetcher, threading.Lock]] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lookup, (self.stream,)
+
+    def take(self, ids: Sequence[int] | np.ndarray) -> Chunk:
+        """The records `ids`, of which there is at least one, in that order. Each unit is read once."""
+        wanted = np.asarray(ids, np.int64)
+        distinct, back = np.unique(wanted, return_inverse=True)
+        segment = holder(self._edges, distinct)
+        table = self._segments[segment]
+        units = distinct - (distinct - self._edges[segment]) % table[:, 1]
+        unit_bytes = np.minimum(table[:, 1], table[:, 0]) * record_bytes(table)
+        cuts = cut(unit_bytes * (np.diff(units, prepend=-1) != 0), self.stream.settings.window_bytes)
+        spans = Spans(distinct, np.ones_like(distinct), segment)
+        _, fetcher, lock = self._own()
+        parts = []
+        with lock:
+            for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
+                visit = Visit(spans.pick(slice(start, stop)), np.arange(stop - start), 0)
+                parts.append(fetcher.load(visit).take(0, stop - start).columns)
+        return Chunk(join(parts, back), wanted)
+
+    def close(self) -> None:
+        if own := self._by_process.pop(os.getpid(), None):
+            own[0].close()
+
+    def _own(self) -> tuple[Scope, Fetcher, threading.Lock]:
+        pid = os.getpid()
+        if pid not in self._by_process:
+            scope = Scope()
+            weakref.finalize(self, scope.close)
+            self._by_process.setdefault(pid, (scope, Fetcher(self.stream, scope), threading.Lock()))
+        return self._by_process[pid]

@@ -1,0 +1,171 @@
+"""A stream: opened sources, the columns to read from them, and the settings of their order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardstream.catalog import Catalog
+from shardstream.errors import DataError, SchemaError, UsageError
+from shardstream.formats import Selection, get_format
+from shardstream.manifest import Manifest, digest
+from shardstream.order.arrays import bounds, holder
+from shardstream.order.checkpoint import Checkpoints
+from shardstream.order.dealing import rank_records
+from shardstream.order.plan import Plan
+from shardstream.order.settings import Extent, Position, Settings, Shuffle, Topology, whole_number
+from shardstream.reading.mix import Mix
+from shardstream.reading.opening import open_catalog
+from shardstream.schema import RESERVED_NAMES, Schema, pick
+
+# An open Parquet column holds a page and a dictionary. The order keeps fewer wide row groups open on that account, so
+# this figure is part of it, and cannot change.
+_STREAMED_COLUMN_BYTES = 2 * 2**20
+
+
+def make_settings(*, shuffle: bool | Shuffle | None, seed: int, drop_last: bool, even: bool) -> Settings:
+    """Check the arguments that shape the order."""
+    if not isinstance(shuffle, (bool, np.bool_, Shuffle, type(None))):
+        raise UsageError(f"shuffle must be True, False or Shuffle(buffer_bytes=...), not {shuffle!r}.")
+    if drop_last and not even:
+        raise UsageError(
+            "drop_last=True evens the ranks by dropping records, and even=False keeps every record. Choose one."
+        )
+    how = shuffle if isinstance(shuffle, Shuffle) else Shuffle() if shuffle else None
+    return Settings(how, whole_number("seed", seed, None), bool(drop_last), bool(even))
+
+
+def extent_of(manifest: Manifest, quota: int) -> Extent:
+    columns = len(manifest.schema) if manifest.format == "parquet" else 0
+    return Extent(manifest.segments, quota, columns * _STREAMED_COLUMN_BYTES)
+
+
+@dataclass(frozen=True, eq=False)
+class Stream:
+    """It holds no thread or connection, so it can travel to any worker."""
+
+    catalogs: tuple[Catalog, ...]
+    schemas: tuple[Schema, ...]  # for each catalog; they differ only in how columns are stored
+    quotas: tuple[int, ...]
+    settings: Settings
+    with_ids: bool = False
+    mixed: bool = False
+
+    @classmethod
+    def open(
+        cls,
+        source: Any,
+        settings: Settings,
+        *,
+        columns: Selection = None,
+        with_ids: bool = False,
+        version: int | Mapping[Any, int] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> Stream:
+        if isinstance(columns, (str, bytes)):
+            raise UsageError(f"columns takes a list of names. Write columns=[{columns!r}].")
+        mixed = isinstance(source, Mix)
+        sources = list(source.weights) if mixed else [source]
+        versions = _versions(version, sources, mixed)
+        catalogs = tuple(
+            open_catalog(each, version=pinned, storage_options=storage_options)
+            for each, pinned in zip(sources, versions, strict=True)
+        )
+        sizes = [catalog.manifest.records for catalog in catalogs]
+        quotas = source.quotas(sizes) if mixed else sizes
+        for catalog, size, quota in zip(catalogs, sizes, quotas, strict=True):
+            if quota and not size:
+                raise DataError(
+                    f"{catalog.data.url} holds no records, so it cannot give {quota}. Take it out of the Mix."
+                )
+        schemas = _agreed(catalogs, [_select(catalog, columns, mixed) for catalog in catalogs])
+        if with_ids and (taken := [column.name for column in schemas[0] if column.name in RESERVED_NAMES]):
+            raise UsageError(f"with_ids would overwrite the dataset's column {taken[0]!r}. Leave it out with columns=.")
+        return cls(catalogs, schemas, tuple(quotas), settings, with_ids, mixed)
+
+    @property
+    def schema(self) -> Schema:
+        return self.schemas[0]
+
+    @property
+    def records(self) -> int:
+        """In one epoch, over all ranks, before dropping or padding."""
+        return sum(self.quotas)
+
+    @cached_property
+    def edges(self) -> np.ndarray:
+        """The order's id for the first record of each source, and then the number of ids."""
+        return bounds(np.array([catalog.manifest.records for catalog in self.catalogs]))
+
+    @cached_property
+    def extents(self) -> list[Extent]:
+        return [extent_of(catalog.manifest, quota) for catalog, quota in zip(self.catalogs, self.quotas, strict=True)]
+
+    @cached_property
+    def checkpoints(self) -> Checkpoints:
+        manifests = [catalog.manifest for catalog in self.catalogs]
+        if len(manifests) == 1:
+            return Checkpoints(self.extents, self.settings, manifests[0].fingerprint, manifests[0].version)
+        fingerprint = digest(json.dumps([manifest.fingerprint for manifest in manifests]).encode())
+        return Checkpoints(self.extents, self.settings, fingerprint, None)
+
+    def rank_records(self, rank: int, topology: Topology) -> int:
+        """What one rank yields in a whole epoch. Raises if `drop_last` would leave no batch."""
+        records = int(rank_records(self.records, topology, self.settings)[rank])
+        if self.settings.drop_last and not records:
+            raise UsageError(
+                f"drop_last=True leaves no batch: {self.records} records are fewer than {topology.ranks} ranks × "
+                f"batch_size {topology.batch_size}. Lower batch_size, or set drop_last=False."
+            )
+        return records
+
+    def plan(self, position: Position) -> Plan:
+        self.rank_records(0, position.topology)
+        return Plan(self.extents, self.settings, position)
+
+    def name_record(self, order_id: int) -> str:
+        """Where a record lies, for an error."""
+        source = int(holder(self.edges, order_id))
+        catalog, number = self.catalogs[source], int(order_id - self.edges[source])
+        shard = int(holder(catalog.manifest.starts, number))
+        place = catalog.data.locate(catalog.manifest.shard(shard).path)
+        return f"record {number} (number {number - catalog.manifest.starts[shard]} in {place})"
+
+
+def _versions(version: int | Mapping[Any, int] | None, sources: Sequence[Any], mixed: bool) -> list[int | None]:
+    if not isinstance(version, Mapping):
+        return [None if version is None else whole_number("version", version)] * len(sources)
+    if not mixed or any(source not in sources for source in version):
+        raise UsageError("version is a number or, for a Mix, a dict from the Mix's own sources to their versions.")
+    return [version.get(source) for source in sources]
+
+
+def _select(catalog: Catalog, columns: Selection, mixed: bool) -> Schema:
+    try:
+        return get_format(catalog.manifest.format).select(catalog.manifest.schema, columns)
+    except (UsageError, DataError) as error:
+        if not mixed:
+            raise
+        raise type(error)(f"{catalog.data.url}: {error}") from error
+
+
+def _agreed(catalogs: Sequence[Catalog], schemas: list[Schema]) -> tuple[Schema, ...]:
+    """Check that all sources give the same columns, and make each column nullable in all of them or in none."""
+    first = {column.name: (column.dtype, column.shape) for column in schemas[0]}
+    for catalog, schema in zip(catalogs[1:], schemas[1:], strict=True):
+        other = {column.name: (column.dtype, column.shape) for column in schema}
+        if name := next((name for name in {**first, **other} if first.get(name) != other.get(name)), None):
+            found = [next((c.type_text for c in each if c.name == name), "absent") for each in (schemas[0], schema)]
+            raise SchemaError(
+                f"column {name!r} is {found[0]} in {catalogs[0].data.url} and {found[1]} in {catalog.data.url}. The "
+                "sources of a Mix must agree: choose columns that they share, or one type for all, with columns=."
+            )
+    nullable = {column.name for schema in schemas for column in schema if column.nullable}
+    return tuple(
+        tuple(replace(column, nullable=column.name in nullable) for column in pick(schema, first)) for schema in schemas
+    )

@@ -1,0 +1,212 @@
+"""ShardedIterableDataset: a stream, split over ranks and workers, for any PyTorch loader."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from multiprocessing.context import get_spawning_popen
+from typing import Any
+
+from torch.utils.data import IterableDataset, get_worker_info
+
+from shardstream.errors import CheckpointError, UsageError
+from shardstream.formats import Selection
+from shardstream.order.settings import Position, Shuffle, Topology, whole_number
+from shardstream.reading.lane import Lane
+from shardstream.reading.scope import Scope
+from shardstream.reading.stream import Stream, make_settings
+from shardstream.training.board import Board
+from shardstream.training.collate import Collate
+from shardstream.training.feed import Feed
+from shardstream.training.rank import Rank, find_rank, given_rank, refuse_accelerate
+
+
+class ShardedIterableDataset(IterableDataset[Any]):
+    """Streams TFRecord or Parquet shards, giving each rank and worker its exact share of every epoch.
+
+    Args:
+        source: A dataset's path or URL; a folder, glob or list of shards; `Files(prefix)`; or `Mix({source: weight})`.
+        batch_size: The loader's batch size. It makes `len(loader)` and `drop_last` exact.
+        shuffle: True, or `Shuffle(buffer_bytes=..., block_bytes=...)`.
+        seed: The same on every rank. It seeds the order and the transform.
+        drop_last: Give every rank only full batches, and leave the rest of the records out of this epoch.
+        even: Repeat fewer than `world_size` records so that all ranks get as many. With False nothing is repeated,
+            and ranks may differ by one record.
+        columns: The names to read, or a dict from names to types such as "int32[1024]", "byte", "int" or "float".
+        transform: Called with each record. It may return anything but None.
+        with_ids: Add `__id__`, `__pad__` and, for a Mix, `__source__`.
+        version: The version of the dataset to read. The default is the newest when this object is made.
+        rank: The data-parallel rank, with `world_size`. By default both are found when they are needed.
+        storage_options: For the store's client, such as credentials or an endpoint.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool | Shuffle = False,
+        seed: int = 0,
+        drop_last: bool = False,
+        even: bool = True,
+        columns: Selection = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        with_ids: bool = False,
+        version: int | Mapping[Any, int] | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise UsageError(f"transform must be a function of one record, not {transform!r}.")
+        self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
+        self.transform = transform
+        self._given_rank = given_rank(rank, world_size)
+        self._carried_rank: Rank | None = None
+        settings = make_settings(shuffle=shuffle, seed=seed, drop_last=drop_last, even=even)
+        self._stream = Stream.open(
+            source, settings, columns=columns, with_ids=with_ids, version=version, storage_options=storage_options
+        )
+        self._board = Board()
+        self._progress = [0]  # the records that this process's own pass has yielded
+        if settings.drop_last:
+            self._stream.rank_records(
+                0, Topology((self._given_rank or Rank(0, 1)).world_size, 1, self._batch_size or 1)
+            )
+
+    @property
+    def batch_size(self) -> int | None:
+        return self._batch_size
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next pass will read."""
+        return self._board.peek().epoch
+
+    @property
+    def version(self) -> int | None:
+        """The version being read: 0 for shards that have no manifest, None for a Mix."""
+        return None if self._stream.mixed else self._stream.catalogs[0].manifest.version
+
+    @property
+    def collate(self) -> Callable[[list[Any]], Any]:
+        """The `collate_fn` for a stock DataLoader. It keeps ragged, nested and nullable columns as lists."""
+        return Collate(self._stream.schema, self._batch_size, transformed=self.transform is not None)
+
+    def __len__(self) -> int:
+        """The records that this rank yields in a whole epoch."""
+        rank, topology = self._place(1)
+        return self._stream.rank_records(rank, topology)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass. Call it on every rank, before `iter()`."""
+        refuse_accelerate(self._rank)
+        upcoming = self._board.peek()
+        self._board.post(upcoming if whole_number("epoch", epoch) == upcoming.epoch else Position(int(epoch)))
+
+    def __iter__(self) -> Iterator[Any]:
+        refuse_accelerate(self._rank)
+        info = get_worker_info()
+        worker, workers = (info.id, info.num_workers) if info else (0, 1)
+        if self._batch_size is None and workers > 1 and self._board.once("warned"):
+            warnings.warn(
+                "ShardedIterableDataset has several workers and no batch_size, so each worker may end on a short batch "
+                "and len(loader) may be wrong. Pass the loader's batch_size to the dataset too.",
+                stacklevel=2,
+            )
+        rank, topology = self._place(workers)
+        self._stream.rank_records(rank, topology)
+        start = self._board.begin().on(topology)
+        self._progress = [0]
+        return _Records(Feed(self._stream, self.transform), start, rank, worker, self._progress)
+
+    def state_dict(self, steps: int | None = None, *, num_workers: int | None = None) -> dict[str, Any]:
+        """A checkpoint for a stock or wrapped loader. StreamLoader has its own.
+
+        `steps` counts the batches that the training loop has taken since the loader's `iter()`. Only the loop knows
+        that, as workers and wrappers read ahead. `num_workers` is needed only if no pass has begun on this object.
+        """
+        last, upcoming = self._board.last_pass(), self._board.peek()
+        same_epoch = last and steps and upcoming == Position(last.start.epoch)  # set_epoch was repeated in mid-pass
+        running = last if last and (last.current or same_epoch or get_worker_info()) else None
+        if steps is None:
+            steps = self._steps_unasked(running.workers if running else 0)
+        if num_workers is None and last is None and steps:
+            warnings.warn("no pass has begun, so state_dict assumes num_workers=0. Pass num_workers=.", stacklevel=2)
+        workers = (last.workers if last else 0) if num_workers is None else whole_number("num_workers", num_workers)
+        position = (running.start if running else upcoming).on(self._place(workers)[1])
+        longest = self._stream.plan(position).steps_left(0)
+        if whole_number("steps", steps) > longest:
+            raise UsageError(
+                f"steps is {steps}, but this pass has only {longest} batches. Count the batches taken since the "
+                "loader's iter(): not those of earlier epochs, nor those from before a resume."
+            )
+        return self._stream.checkpoints.save(position.after(int(steps)))
+
+    def _steps_unasked(self, workers: int) -> int:
+        if get_worker_info():  # StatefulDataLoader asks each worker, and the iterator's own state gives the place
+            return 0
+        if workers:
+            raise UsageError("workers read ahead, so pass the batches that the loop has taken: state_dict(steps=n).")
+        last = self._board.last_pass()
+        return -(-self._progress[0] // (self._batch_size or 1)) if last and last.current else 0
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next pass start where the checkpoint was taken, on any number of ranks and workers."""
+        position = self._stream.checkpoints.load(state)
+        if not get_worker_info():  # there the caller is StatefulDataLoader, which restores the iterator next
+            self._board.post(position)
+
+    @property
+    def _rank(self) -> Rank:
+        return self._given_rank or (get_worker_info() and self._carried_rank) or find_rank()
+
+    def _place(self, workers: int) -> tuple[int, Topology]:
+        rank, world_size = self._rank
+        return rank, Topology(world_size, max(1, workers), self._batch_size or 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned worker has no process group, so it is told the rank. Any other process finds its own."""
+        return self.__dict__ | {"_carried_rank": self._rank if get_spawning_popen() else None}
+
+
+class _Records(Iterator[Any]):
+    """One worker's records in one pass. Its state is for torchdata's StatefulDataLoader."""
+
+    def __init__(self, feed: Feed, start: Position, rank: int, worker: int, progress: list[int]) -> None:
+        self._feed, self._start, self._rank, self._worker, self._progress = feed, start, rank, worker, progress
+        self._records: Iterator[Any] | None = None
+
+    def __next__(self) -> Any:
+        if self._records is None:
+            self._records = _read(self._feed, self._start, self._rank, self._worker, self._progress[0])
+        record = next(self._records)
+        self._progress[0] += 1
+        return record
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "start": self._feed.stream.checkpoints.save(self._start),
+            "topology": list(self._start.topology),
+            "records": self._progress[0],
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        topology = self._start.topology
+        if list(state["topology"]) != list(topology):
+            raise CheckpointError(
+                f"the checkpoint's topology (ranks, workers, batch size) is {list(state['topology'])}, but this run's "
+                f"is {list(topology)}. StatefulDataLoader cannot change it; StreamLoader and state_dict(steps=n) can."
+            )
+        self._start = self._feed.stream.checkpoints.load(state["start"]).on(topology)
+        self._progress[0], self._records = whole_number("records", state["records"]), None
+
+
+def _read(feed: Feed, start: Position, rank: int, worker: int, done: int) -> Iterator[Any]:
+    _, workers, batch_size = start.topology
+    lane = (start.steps + worker) % workers  # a DataLoader always asks worker 0 first
+    plan = feed.stream.plan(start.after(done // batch_size * workers))
+    with Scope() as scope:
+        records = feed.records(Lane(feed.stream, plan, rank, lane, scope), plan, rank, lane)
+        yield from islice(records, done % batch_size, None)

@@ -1,0 +1,83 @@
+"""Moving batches to the trainer's device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shardstream.errors import UsageError
+from shardstream.training.collate import map_tensors
+
+
+def parse_device(device: Any) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(
+            f"device is {device!r}, which torch does not know. Write 'cuda', 'cuda:0' or 'cpu'."
+        ) from error
+
+
+def resolve(device: torch.device | None) -> torch.device | None:
+    """Name the GPU that a bare "cuda" means to the calling thread. Other threads would take it for the first."""
+    if device is None or device.type != "cuda":
+        return device
+    if not torch.cuda.is_available():
+        raise UsageError(f"device is '{device}', but torch finds no CUDA device here. Use device='cpu' or None.")
+    return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
+
+
+def pinned(batches: Iterator[Any], gpu: torch.device) -> Iterator[Any]:
+    for batch in batches:
+        with torch.cuda.device(gpu):  # or pinning would make a context on GPU 0 in every rank
+            held = batch.pin_memory() if hasattr(batch, "pin_memory") else map_tensors(batch, _pin)
+        yield held
+
+
+def _pin(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
+
+
+def moved(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+    if device.type == "cuda":
+        return _moved_ahead(batches, device)
+    return (map_tensors(batch, lambda tensor: tensor.to(device)) for batch in batches)
+
+
+def _moved_ahead(batches: Iterator[Any], gpu: torch.device) -> Iterator[Any]:
+    """Copy each batch on a side stream while the one before it is being trained on."""
+    side = torch.cuda.Stream(gpu)
+    ahead: tuple[Any, Any] | None = None
+    failure: Exception | None = None
+    while True:
+        try:
+            batch = next(batches)
+        except StopIteration:
+            break
+        except Exception as error:  # it belongs after the batch that is already on its way
+            failure = error
+            break
+        with torch.cuda.stream(side):
+            # torch's pinned allocator keeps the source from being reused until this copy has finished.
+            copied = map_tensors(batch, lambda tensor: tensor.to(gpu, non_blocking=True))
+        previous, ahead = ahead, (copied, side.record_event())
+        if previous is not None:
+            yield _hand_over(*previous, gpu)
+    if ahead is not None:
+        yield _hand_over(*ahead, gpu)
+    if failure is not None:
+        raise failure
+
+
+def _hand_over(batch: Any, copied: Any, gpu: torch.device) -> Any:
+    current = torch.cuda.current_stream(gpu)
+    current.wait_event(copied)
+
+    def claim(tensor: torch.Tensor) -> torch.Tensor:
+        # The memory belongs to the side stream, which could otherwise reuse it while the trainer's kernels read it.
+        tensor.record_stream(current)
+        return tensor
+
+    return map_tensors(batch, claim)

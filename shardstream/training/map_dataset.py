@@ -1,0 +1,77 @@
+"""ShardedDataset: random access by record number."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from torch.utils.data import Dataset
+
+from shardstream.errors import UsageError
+from shardstream.formats import Selection
+from shardstream.order.settings import Settings
+from shardstream.reading.lookup import Lookup
+from shardstream.reading.mix import Mix
+from shardstream.reading.stream import Stream
+from shardstream.training.collate import Collate
+from shardstream.training.feed import Feed
+
+_ITERATION_RECORDS = 256
+
+
+class ShardedDataset(Dataset[Any]):
+    """A map-style dataset for any sampler. The arguments are those of ShardedIterableDataset.
+
+    Each record costs a read of the unit around it: about 64 KB of TFRecord, or a Parquet row group. A DataLoader asks
+    for a batch at once, whose reads are merged and run side by side.
+    """
+
+    def __init__(
+        self,
+        source: Any,
+        *,
+        columns: Selection = None,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+        with_ids: bool = False,
+        version: int | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if isinstance(source, Mix):
+            raise UsageError("a Mix has no fixed record numbers. Stream it with ShardedIterableDataset.")
+        self.transform = transform
+        self._lookup = Lookup(
+            Stream.open(
+                source, Settings(), columns=columns, with_ids=with_ids, version=version, storage_options=storage_options
+            )
+        )
+
+    @property
+    def collate(self) -> Callable[[list[Any]], Any]:
+        """The `collate_fn` that keeps ragged, nested and nullable columns as lists."""
+        return Collate(self._lookup.stream.schema, None, transformed=self.transform is not None)
+
+    def __len__(self) -> int:
+        return self._lookup.stream.records
+
+    def __getitem__(self, index: int) -> Any:
+        return self._read([index])[0]
+
+    def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
+        if type(self).__getitem__ is not ShardedDataset.__getitem__:  # a DataLoader must not bypass an override
+            return [self[index] for index in indexes]
+        return self._read(indexes)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _ITERATION_RECORDS):
+            yield from self.__getitems__(range(start, min(start + _ITERATION_RECORDS, len(self))))
+
+    def _read(self, indexes: Sequence[int]) -> list[Any]:
+        size = len(self)
+        numbers = [operator.index(index) for index in indexes]
+        if outside := [number for number in numbers if not -size <= number < size]:
+            raise IndexError(f"there is no record {outside[0]}: the dataset has {size}.")
+        if not numbers:
+            return []
+        chunk = self._lookup.take([number % size for number in numbers])
+        return Feed(self._lookup.stream, self.transform).transformed(chunk)

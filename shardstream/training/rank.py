@@ -1,0 +1,75 @@
+"""Finding this process's rank."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from shardstream.errors import UsageError
+from shardstream.order.settings import whole_number
+
+
+class Rank(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def given_rank(
+    rank: int | None, world_size: int | None, names: tuple[str, str] = ("rank", "world_size")
+) -> Rank | None:
+    if rank is None and world_size is None:
+        return None
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or world_size is None:
+        raise UsageError(f"{names[0]} and {names[1]} go together. Give both, or neither.")
+    found = Rank(whole_number(names[0], rank), whole_number(names[1], world_size, 1))
+    if found.rank >= found.world_size:
+        raise UsageError(f"{names[0]} is {rank}, but ranks count from 0 and {names[1]} is {world_size}.")
+    return found
+
+
+def find_rank() -> Rank:
+    """From torch.distributed, else torch_xla if it is loaded, else RANK and WORLD_SIZE, else the only process."""
+    if dist.is_available() and dist.is_initialized():
+        return Rank(dist.get_rank(), dist.get_world_size())
+    if "torch_xla" in sys.modules:
+        runtime = importlib.import_module("torch_xla.runtime")
+        return Rank(runtime.global_ordinal(), runtime.world_size())
+    names = ("RANK", "WORLD_SIZE")
+    rank, world_size = (_from_environment(name) for name in names)
+    if rank == 0 and world_size is None:  # some platforms set RANK=0 on a lone process
+        world_size = 1
+    return given_rank(rank, world_size, names) or Rank(0, 1)
+
+
+def _from_environment(name: str) -> int | None:
+    text = os.environ.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise UsageError(
+            f"the variable {name} is {text!r}, not a number. Fix it, or pass rank= and world_size=."
+        ) from None
+
+
+def refuse_accelerate(rank: Rank) -> None:
+    """Raise if Accelerate's `prepare()` has wrapped the loader: it would split a stream that is already split.
+
+    The wrapper leaves no mark on the dataset, so only the call stack shows it.
+    """
+    if rank.world_size == 1 or "accelerate.data_loader" not in sys.modules:
+        return
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        if frame.f_globals.get("__name__") == "accelerate.data_loader":
+            raise UsageError(
+                "Accelerate's prepare() has wrapped this DataLoader, and would silently drop most of the data: "
+                "ShardedIterableDataset already gives each rank its share. Leave the loader out of prepare(), or use "
+                "StreamLoader(dataset, device=accelerator.device), which prepare() leaves alone."
+            )
