@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.errors import DataError, SchemaError
+from shardstream.errors import SchemaError
 from shardstream.schema import Column, dtype_text, is_list, plain_type
 
 
@@ -65,7 +65,7 @@ def flatten(array: pa.Array, column: Column) -> tuple[np.ndarray, np.ndarray]:
     if not is_list(array.type):
         return _flatten_raw(array, column)
     items, shapes = measure(array, column)
-    _check_shapes(shapes, column)
+    check_shapes(shapes, column)
     return _numbers(items, column), shapes
 
 
@@ -132,7 +132,7 @@ def _flatten_raw(array: pa.Array, column: Column) -> tuple[np.ndarray, np.ndarra
     for depth, size in enumerate(column.shape):
         if depth and size:
             shapes[(shapes[:, :depth] == 0).any(axis=1), depth] = size
-    _check_shapes(shapes, column)
+    check_shapes(shapes, column)
     return data != 0 if dtype.kind == "b" else data.view(dtype).astype(column.numpy, copy=False), shapes
 
 
@@ -146,7 +146,7 @@ def _shapes_from_counts(counts: np.ndarray, column: Column) -> np.ndarray:
     return shapes
 
 
-def _check_shapes(shapes: np.ndarray, column: Column) -> None:
+def check_shapes(shapes: np.ndarray, column: Column) -> None:
     for depth, size in enumerate(column.shape):
         if size is not None and (wrong := shapes[:, depth] != size).any():
             raise _misfit(column, f"an array of shape {shapes[wrong][0].tolist()}")
@@ -173,8 +173,8 @@ def _python(array: pa.Array, column: Column) -> list[Any]:
         raise not_utf8(column) from error
 
 
-def not_utf8(column: Column) -> DataError:
-    return DataError(f'column {column.name!r} holds text that is not UTF-8. Read it as "bytes" with columns=.')
+def not_utf8(column: Column) -> SchemaError:
+    return SchemaError(f"column {column.name!r} holds text that is not UTF-8, and can only be read as bytes")
 
 
 def _nested(array: pa.Array) -> list[Any]:

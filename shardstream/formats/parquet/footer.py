@@ -1,0 +1,115 @@
+"""A Parquet file's footer: finding it, parsing it, and the byte ranges that it gives to column chunks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardstream.errors import DamagedError, DataError, ShardstreamError
+from shardstream.storage import Entry, Store
+
+MAGIC = b"PAR1"
+MAX_FOOTER_BYTES = 256 * 2**20
+MAX_RECORD_BYTES = 2**30
+KEY = b"shardstream"  # the footer's key for what our writer knows of a shard
+RESTORE = "Restore the shard from a copy, or write it again."
+
+_FIRST_GUESS_BYTES = 16 * 2**10
+# parquet-mr before 1.2.9 left the dictionary page's header out of a chunk's size, so pyarrow reads a little further.
+_SHORT_CHUNK_WRITER = re.compile(r"parquet-mr($| \(| version (0\.|1\.[01]\.|1\.2\.[0-8]\b))")
+_SHORT_CHUNK_BYTES = 100
+
+
+def fetch_footer(store: Store, entry: Entry) -> bytes:
+    """The end of the file: its metadata, their length and the magic number."""
+    place = store.locate(entry.path)
+    tail = bytes(store.read(entry.path, max(entry.size - _FIRST_GUESS_BYTES, 0), entry.size))
+    if tail.endswith(b"PARE"):
+        raise DataError(f"{place} is encrypted Parquet, which shardstream cannot read. Write a decrypted copy.")
+    length = int.from_bytes(tail[-8:-4], "little") + 8
+    if not tail.endswith(MAGIC) or length + len(MAGIC) > entry.size:
+        raise DamagedError(
+            f"{place} does not end in a Parquet footer: it is cut short, or still being written. {RESTORE}"
+        )
+    if length > MAX_FOOTER_BYTES:
+        raise DataError(
+            f"{place}: the footer takes {length} bytes, past the limit of {MAX_FOOTER_BYTES}. "
+            "Write the file with fewer, larger row groups."
+        )
+    if length <= len(tail):
+        return tail[-length:]
+    return bytes(store.read(entry.path, entry.size - length, entry.size - len(tail))) + tail
+
+
+@contextmanager
+def decoding(place: str) -> Iterator[None]:
+    """Turn pyarrow's complaints about a file into DamagedError."""
+    try:
+        yield
+    except ShardstreamError:
+        raise
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        cause = repr(" ".join(str(error).split())[:300])
+        raise DamagedError(f"{place}: pyarrow cannot read it: {cause}. {RESTORE}") from error
+
+
+def open_file(source: Any, metadata: pq.FileMetaData | None, **options: Any) -> pq.ParquetReader:
+    """A reader that addresses leaf columns by number, since dotted names are ambiguous, and that uses no threads."""
+    reader = pq.ParquetReader()
+    reader.open(source, metadata=metadata, pre_buffer=False, **{"coerce_int96_timestamp_unit": "us", **options})
+    return reader
+
+
+class Footer:
+    """A parsed footer. Threads may share it."""
+
+    def __init__(self, data: bytes, file_bytes: int, place: str) -> None:
+        self.length = len(data)
+        self.start = file_bytes - len(data)
+        self._place = place
+        with decoding(f"{place}, footer"):
+            reader = open_file(pa.BufferReader(MAGIC + data), None)
+            self.metadata: pq.FileMetaData = reader.metadata
+            self.schema: pa.Schema = reader.schema_arrow
+            self.leaves: dict[str, list[int]] = {name: [] for name in self.schema.names}
+            for leaf, path in enumerate(reader.column_paths):
+                self.leaves[path[0]].append(leaf)
+            self.int96 = {
+                name
+                for name, leaves in self.leaves.items()
+                if any(self.metadata.schema.column(leaf).physical_type == "INT96" for leaf in leaves)
+            }
+            # The count for the whole file is wrong in some files; those of the row groups are what readers go by.
+            groups = range(self.metadata.num_row_groups)
+            self.rows = np.array([self.metadata.row_group(group).num_rows for group in groups], np.int64)
+            self._slack = _SHORT_CHUNK_BYTES if _SHORT_CHUNK_WRITER.match(self.metadata.created_by) else 0
+
+    def spans(self, group: int, leaves: Sequence[int]) -> list[tuple[int, int]]:
+        """Where each of these column chunks starts and ends in the file."""
+        spans = []
+        with decoding(f"{self._place}, footer"):
+            row_group = self.metadata.row_group(group)
+            for leaf in leaves:
+                chunk = row_group.column(leaf)
+                start = chunk_start(chunk.data_page_offset, chunk.dictionary_page_offset)
+                spans.append((start, min(start + chunk.total_compressed_size + self._slack, self.start + self.length)))
+        return spans
+
+    def all_spans(self) -> np.ndarray:
+        """The spans of every chunk, by row group and leaf. Those of empty row groups are (0, 0)."""
+        leaves = range(self.metadata.num_columns)
+        spans = np.zeros((len(self.rows), len(leaves), 2), np.int64)
+        for group in np.flatnonzero(self.rows).tolist():
+            spans[group] = self.spans(group, leaves)
+        return spans
+
+
+def chunk_start(data_page: int, dictionary_page: int | None) -> int:
+    """Some writers give 0 for the dictionary page's offset, or for the chunk's own, so only real offsets count."""
+    return dictionary_page if dictionary_page and 0 < dictionary_page < data_page else data_page

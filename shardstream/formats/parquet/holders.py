@@ -1,0 +1,174 @@
+"""How a window keeps each column between decoding and handing out, without ever holding it twice.
+
+Threads `put` the pieces of a column, each at the number of its first record. `seal` comes once, and then `take`.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import pairwise
+from typing import Any, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from shardstream.formats.values import byte_spans, check_shapes, dense_view, flatten, measure, not_utf8, to_values
+from shardstream.schema import Column, is_list
+
+_NARROW_BYTES = 32  # a smaller record wastes most of the cache line that fetching it from memory costs
+_POOLED_BYTES = 2**16
+_JOINED_BYTES = 2**20, 256 * 2**20  # the least and the most that small pieces are joined into
+_JOINED_PIECES = 8
+
+
+class Holder(Protocol):
+    def put(self, at: int, array: pa.Array) -> None: ...
+
+    def seal(self) -> None: ...
+
+    def take(self, start: int, stop: int) -> Any: ...
+
+
+def make_holder(column: Column, records: int, order: np.ndarray) -> Holder:
+    if column.dense:
+        return DenseHolder(column, records, order)
+    if column.shape == (None,) and column.numpy is not None:
+        return SliceHolder(column, records, order)
+    if not column.shape and column.dtype in (pa.binary(), pa.string()):
+        return SliceHolder(column, records, order)
+    return ArrowHolder(column, order)
+
+
+def _allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """Arrow's pool reuses its pages. NumPy would map fresh ones for each large array, and fault on every one."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    if size < _POOLED_BYTES:
+        return np.empty(shape, dtype)
+    return np.frombuffer(pa.allocate_buffer(size), dtype).reshape(shape)
+
+
+class DenseHolder:
+    """One array. A narrow column is put in order once, while it fits the cache; wide rows are gathered when taken."""
+
+    def __init__(self, column: Column, records: int, order: np.ndarray) -> None:
+        self._column = column
+        self._order: np.ndarray | None = order
+        self.data = _allocate((records, *(size or 0 for size in column.shape)), column.numpy)
+
+    def put(self, at: int, array: pa.Array) -> None:
+        self.data[at : at + len(array)] = dense_view(array, self._column)
+
+    def seal(self) -> None:
+        if self._order is not None and self.data[:1].nbytes <= _NARROW_BYTES:
+            self.data, self._order = self._gather(self._order), None
+
+    def take(self, start: int, stop: int) -> np.ndarray:
+        return self.data[start:stop].copy() if self._order is None else self._gather(self._order[start:stop])
+
+    def _gather(self, rows: np.ndarray) -> np.ndarray:
+        out = _allocate((len(rows), *self.data.shape[1:]), self.data.dtype)
+        return self.data.take(rows, axis=0, out=out, mode="clip")  # the default mode goes through a second buffer
+
+
+class SliceHolder:
+    """Bytes, text and ragged vectors stay in the buffers that they were decoded into, until they are taken."""
+
+    def __init__(self, column: Column, records: int, order: np.ndarray) -> None:
+        self._column = column
+        self._order = order
+        self._pieces: dict[int, Any] = {}
+        self._firsts = np.zeros(0, np.int64)
+        self._ends = _allocate((records,), np.uint32)  # of each record in its piece, which Arrow keeps under 2**31
+        self._nulls = np.zeros(records, bool)
+
+    def put(self, at: int, array: pa.Array) -> None:
+        valid: Any = slice(None)
+        if array.null_count:
+            valid = array.is_valid().to_numpy(zero_copy_only=False)
+            self._nulls[at : at + len(array)] = ~valid
+        if self._column.shape:
+            items, shapes = flatten(array.drop_null() if array.null_count else array, self._column)
+            lengths = np.zeros(len(array), np.int64)
+            lengths[valid] = shapes[:, 0]
+            self._pieces[at], ends = items, np.cumsum(lengths)
+        else:
+            data, offsets = byte_spans(array)
+            self._pieces[at], ends = data.data, offsets[1:]
+            if self._column.dtype == pa.string():
+                _check_text(array, self._column)
+        self._ends[at : at + len(array)] = ends
+
+    def seal(self) -> None:
+        self._firsts = np.array(sorted(self._pieces), np.int64)
+
+    def take(self, start: int, stop: int) -> list[Any]:
+        rows, pieces = self._order[start:stop], self._pieces
+        firsts = self._firsts[self._firsts.searchsorted(rows, side="right") - 1]
+        starts = np.where(rows == firsts, 0, self._ends[rows - 1])
+        spans = zip(firsts.tolist(), starts.tolist(), self._ends[rows].tolist(), strict=True)
+        if self._column.shape:
+            values = [pieces[first][a:b].copy() for first, a, b in spans]
+        elif self._column.dtype == pa.string():
+            values = [str(pieces[first][a:b], "utf-8") for first, a, b in spans]
+        else:
+            values = [pieces[first][a:b].tobytes() for first, a, b in spans]
+        for at in np.flatnonzero(self._nulls[rows]).tolist():
+            values[at] = None
+        return values
+
+
+def _check_text(array: pa.Array, column: Column) -> None:
+    try:
+        array.validate(full=True)
+    except pa.ArrowInvalid as error:
+        raise not_utf8(column) from error
+
+
+class ArrowHolder:
+    """All other columns stay Arrow arrays. They are joined into a few large ones, so that taking costs few calls."""
+
+    def __init__(self, column: Column, order: np.ndarray) -> None:
+        self._column = column
+        self._order = order
+        self._pieces: dict[int, pa.Array] = {}
+        self._firsts = np.zeros(0, np.int64)
+
+    def put(self, at: int, array: pa.Array) -> None:
+        # Values are checked here, where the error can still name their shard.
+        column, present = self._column, array.drop_null() if array.null_count and self._column.shape else array
+        if column.shape and column.numpy is not None:
+            flatten(present, column)
+        elif any(size is not None for size in column.shape) and is_list(array.type):
+            check_shapes(measure(present, column)[1], column)
+        if column.numpy is None:
+            _check_text(array, column)
+        self._pieces[at] = array
+
+    def seal(self) -> None:
+        total = sum(piece.nbytes for piece in self._pieces.values())
+        limit = min(max(total // _JOINED_PIECES, _JOINED_BYTES[0]), _JOINED_BYTES[1])
+        runs: list[list[int]] = []
+        size = 0
+        for first in sorted(self._pieces):
+            piece = self._pieces[first]
+            if not runs or size + piece.nbytes > limit or piece.type != self._pieces[runs[-1][0]].type:
+                runs.append([])
+                size = 0
+            runs[-1].append(first)
+            size += piece.nbytes
+        for run in runs:
+            if len(run) > 1:
+                self._pieces[run[0]] = pa.concat_arrays([self._pieces.pop(first) for first in run])
+        self._firsts = np.array([run[0] for run in runs], np.int64)
+
+    def take(self, start: int, stop: int) -> list[Any]:
+        rows = self._order[start:stop]
+        by_row = np.argsort(rows)
+        rows = rows[by_row]
+        bounds = [*rows.searchsorted(self._firsts).tolist(), len(rows)]
+        values = np.empty(len(rows), object)
+        for first, (a, b) in zip(self._firsts.tolist(), pairwise(bounds), strict=True):
+            if a < b:
+                taken = to_values(self._pieces[first].take(rows[a:b] - first), self._column)
+                values[by_row[a:b]] = np.fromiter(taken, object, b - a)
+        return values.tolist()

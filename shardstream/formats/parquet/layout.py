@@ -1,0 +1,98 @@
+"""How our writer lays a column out, and how a reader gets at the values of a plain chunk without decoding it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import pyarrow as pa
+
+from shardstream.formats.values import byte_spans, flatten
+from shardstream.schema import Column, is_list
+
+_RAW_WITH_SHAPE = pa.struct([("data", pa.binary()), ("shape", pa.list_(pa.int32()))])
+
+
+def is_raw(column: Column) -> bool:
+    return column.encoding == "raw" and bool(column.shape) and column.numpy is not None
+
+
+def stored_type(column: Column) -> pa.DataType:
+    """It depends on neither the sizes in the shape nor `nullable`, which may widen after the shard is written."""
+    if not is_raw(column):
+        return column.arrow
+    return pa.binary() if len(column.shape) == 1 else _RAW_WITH_SHAPE
+
+
+def to_raw(array: pa.Array, column: Column) -> pa.Array:
+    """Lists of numbers as the `stored_type` of a raw column. They must fit the column's shape."""
+    valid = array.is_valid().to_numpy(zero_copy_only=False)
+    flat, present = flatten(array.drop_null() if array.null_count else array, column)
+    shapes = np.zeros((len(array), len(column.shape)), np.int64)
+    shapes[valid] = present
+    offsets = np.concatenate([[0], np.cumsum(shapes.prod(axis=1) * flat.itemsize)])
+    bits = pa.py_buffer(np.packbits(valid, bitorder="little")) if array.null_count else None
+    little = np.ascontiguousarray(flat, flat.dtype.newbyteorder("<")).view(np.uint8)
+    data = pa.Array.from_buffers(pa.large_binary(), len(array), [bits, pa.py_buffer(offsets), pa.py_buffer(little)])
+    data = data.cast(pa.binary())
+    if len(column.shape) == 1:
+        return data
+    sizes = pa.ListArray.from_arrays(
+        np.arange(len(array) + 1) * len(column.shape), pa.array(shapes.ravel(), pa.int32())
+    )
+    return pa.StructArray.from_arrays([data, sizes], fields=list(_RAW_WITH_SHAPE), mask=pa.array(~valid))
+
+
+def from_raw(array: pa.Array, column: Column) -> pa.Array:
+    """The inverse of `to_raw`."""
+    valid = array.is_valid().to_numpy(zero_copy_only=False)
+    flat, shapes = flatten(array.drop_null() if array.null_count else array, column)
+    items = pa.array(flat)
+    for depth in reversed(range(len(column.shape))):
+        lengths = np.repeat(shapes[:, depth], shapes[:, :depth].prod(axis=1))
+        items = pa.ListArray.from_arrays(pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32()), items)
+    return items.take(pa.array(np.cumsum(valid) - 1, mask=~valid)) if array.null_count else items
+
+
+def record_bytes(array: pa.Array) -> np.ndarray | int:
+    """What each record takes in a reader's memory; one number if they all take the same."""
+    dtype = array.type
+    if pa.types.is_struct(dtype):
+        return sum(record_bytes(array.field(at)) for at in range(dtype.num_fields))
+    if is_list(dtype) or pa.types.is_map(dtype):
+        offsets = array.offsets.to_numpy().astype(np.int64)
+        items = record_bytes(array.values[int(offsets[0]) : int(offsets[-1])]) if offsets[-1] > offsets[0] else 0
+        if isinstance(items, int):
+            return np.diff(offsets) * items + 4
+        return np.diff(np.concatenate([[0], np.cumsum(items)])[offsets - offsets[0]]) + 4
+    if dtype in (pa.binary(), pa.string()):
+        return np.diff(byte_spans(array)[1]) + 8
+    return item_bytes(dtype)
+
+
+def item_bytes(dtype: pa.DataType) -> int:
+    return 1 if pa.types.is_null(dtype) else max(dtype.bit_width // 8, 1)
+
+
+def plain_bytes(column: Column, rows: int) -> int:
+    """How many bytes at the end of a chunk are the values, when it is one uncompressed PLAIN page without nulls."""
+    items, size = math.prod(size or 0 for size in column.shape), item_bytes(column.dtype)
+    if is_raw(column):
+        return rows * (4 + items * size)
+    if pa.types.is_boolean(column.dtype):
+        return -(-rows * items // 8)
+    return rows * items * (max(size, 4) if pa.types.is_integer(column.dtype) else size)
+
+
+def copy_plain(values: memoryview, column: Column, out: np.ndarray) -> None:
+    """Fill `out` from the `plain_bytes` at the end of a chunk."""
+    if not out.size:
+        return
+    if is_raw(column):  # each value follows its length
+        out.reshape(len(out), -1).view(np.uint8)[:] = np.frombuffer(values, np.uint8).reshape(len(out), -1)[:, 4:]
+    elif out.dtype.kind == "b":
+        out.reshape(-1)[:] = np.unpackbits(np.frombuffer(values, np.uint8), count=out.size, bitorder="little")
+    elif len(values) == out.nbytes:  # unlike NumPy, this keeps the GIL: getting it back takes longer than the copy
+        out.data.cast("B")[:] = values
+    else:  # Parquet has no integers under 32 bits
+        out.reshape(-1)[:] = np.frombuffer(values, "<i4")

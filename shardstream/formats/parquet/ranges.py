@@ -1,0 +1,92 @@
+"""File objects through which pyarrow sees only bytes that have been fetched and checked."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Sequence
+
+import pyarrow as pa
+
+Span = tuple[int, int]
+
+_GAP_SHARE = 0.05  # of a chunk's size: what may be fetched in vain to save a request
+_STREAM_BYTES = 8 * 2**20  # what one stream reads ahead, over all its columns
+
+
+def merge_spans(spans: Iterable[Span]) -> list[Span]:
+    merged: list[Span] = []
+    for start, end in sorted(spans):
+        if merged and start - merged[-1][1] <= (end - start) * _GAP_SHARE:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged
+
+
+class _File:
+    closed = False
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._position = 0
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def close(self) -> None:
+        pass
+
+    def read_buffer(self, size: int) -> pa.Buffer:
+        data = self.slice(self._position, self._position + size)
+        self._position += len(data)
+        return data
+
+    def read(self, size: int) -> bytes:
+        return self.read_buffer(size).to_pybytes()
+
+    def slice(self, start: int, end: int) -> pa.Buffer:
+        raise NotImplementedError
+
+
+class HeldFile(_File):
+    """A few ranges of a file, in memory. A read outside them comes back short, which pyarrow takes for damage."""
+
+    def __init__(self, size: int, starts: Sequence[int], buffers: Sequence[pa.Buffer]) -> None:
+        super().__init__(size)
+        self._starts = starts
+        self._buffers = buffers
+
+    def slice(self, start: int, end: int) -> pa.Buffer:
+        at = bisect_right(self._starts, start) - 1
+        return self._buffers[at][start - self._starts[at] : end - self._starts[at]] if at >= 0 else pa.py_buffer(b"")
+
+
+class StreamedFile(_File):
+    """Column chunks that are each read front to back, a piece at a time.
+
+    `fetch(start, end)` gives at least that range. It is asked to start only where a chunk does or its last piece ended.
+    """
+
+    def __init__(self, size: int, spans: Sequence[Span], fetch: Callable[[int, int], pa.Buffer]) -> None:
+        super().__init__(size)
+        self._spans = sorted(spans)
+        self._fetch = fetch
+        self._step = _STREAM_BYTES // max(len(spans), 4)
+        self._held = [(start, pa.py_buffer(b"")) for start, _ in self._spans]
+
+    def slice(self, start: int, end: int) -> pa.Buffer:
+        at = max(bisect_right(self._spans, (start, self._size + 1)) - 1, 0)
+        first, held = self._held[at]
+        reach, end = first + len(held), min(end, self._spans[at][1])
+        if start < first:
+            return pa.py_buffer(b"")
+        if end <= reach:
+            return held[start - first : end - first]
+        piece = self._fetch(reach, min(max(end, reach + self._step), self._spans[at][1]))
+        self._held[at] = (reach, piece)
+        rest = piece[max(start - reach, 0) : end - reach]
+        return rest if start >= reach else pa.py_buffer(b"".join([held[start - first :], rest]))

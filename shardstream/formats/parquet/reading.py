@@ -1,0 +1,158 @@
+"""Read blocks of Parquet shards into windows."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Generator, Sequence
+from itertools import accumulate
+from threading import Lock
+
+import numpy as np
+
+from shardstream.catalog import Catalog
+from shardstream.formats import Block, Columns
+from shardstream.formats.caching import Cursors, SharedCache
+from shardstream.formats.parquet.footer import Footer
+from shardstream.formats.parquet.holders import DenseHolder, make_holder
+from shardstream.formats.parquet.shard import Arrays, OpenShard
+from shardstream.schema import Schema
+
+SHARD_CACHE_BYTES = 48 * 2**20
+FOOTER_CACHE_BYTES = 48 * 2**20
+_PARSED_BYTES_PER_CHUNK = 1000
+
+
+def footer_cache() -> SharedCache[Footer]:
+    def weigh(footer: Footer) -> int:
+        return footer.length + _PARSED_BYTES_PER_CHUNK * footer.metadata.num_columns * (len(footer.rows) + 1)
+
+    return SharedCache(FOOTER_CACHE_BYTES, weigh)
+
+
+class Cursor:
+    """A place in a row group that is read front to back."""
+
+    def __init__(self, shard: OpenShard, group: int) -> None:
+        self.position = int(shard.starts[group])
+        self._batches = shard.stream(group)
+        self._arrays: Arrays = {}
+        self._first = self._end = self.position  # the records that `_arrays` holds
+
+    def read(self, start: int, stop: int) -> Generator[tuple[int, Arrays], None, None]:
+        """Records [start, stop) in pieces, each with the number of its first record."""
+        self.position = start
+        while self.position < stop:
+            while self._end <= self.position:
+                rows, self._arrays = next(self._batches)
+                self._first, self._end = self._end, self._end + rows
+            end = min(stop, self._end)
+            yield self.position, _sliced(self._arrays, self.position - self._first, end - self._first)
+            self.position = end
+
+    def close(self) -> None:
+        self._batches.close()
+
+
+def _sliced(arrays: Arrays, start: int, stop: int) -> Arrays:
+    sliced: Arrays = {}
+    for name, pieces in arrays.items():
+        firsts = accumulate(map(len, pieces), initial=0)
+        parts = (piece[max(start - at, 0) : max(stop - at, 0)] for piece, at in zip(pieces, firsts, strict=False))
+        sliced[name] = [part for part in parts if len(part)]
+    return sliced
+
+
+class ParquetReader:
+    def __init__(self, catalog: Catalog, schema: Schema) -> None:
+        self.catalog = catalog
+        self.schema = schema
+        self.cursors: Cursors[Cursor] = Cursors()
+        self._shards: SharedCache[OpenShard] = SharedCache(SHARD_CACHE_BYTES, lambda shard: shard.nbytes)
+        self._footers = footer_cache()
+
+    def shard(self, number: int) -> OpenShard:
+        catalog = self.catalog
+        return self._shards.get(
+            number, lambda: OpenShard(catalog, catalog.manifest.shard(number), self.schema, self._footers)
+        )
+
+    def window(self, blocks: Sequence[Block], order: np.ndarray) -> ParquetWindow:
+        return ParquetWindow(self, blocks, order)
+
+    def close(self) -> None:
+        self.cursors.close()
+
+
+class ParquetWindow:
+    def __init__(self, reader: ParquetReader, blocks: Sequence[Block], order: np.ndarray) -> None:
+        self._reader = reader
+        self._blocks = blocks
+        self._firsts = list(accumulate((block.stop - block.start for block in blocks), initial=0))
+        if len(order) and not 0 <= order.min() <= order.max() < self._firsts[-1]:
+            raise IndexError("the order names a record outside the window")
+        self._holders = {column.name: make_holder(column, self._firsts[-1], order) for column in reader.schema}
+        self._lock = Lock()
+        self._unread = Counter(block.shard for block in blocks)
+        self._streams: dict[int, list[int]] = {}  # each shard's streamed blocks, front to back
+        for number in sorted(range(len(blocks)), key=blocks.__getitem__):
+            if blocks[number].streamed:
+                self._streams.setdefault(blocks[number].shard, []).append(number)
+
+    def fetch(self, number: int) -> None:
+        """The first call for a streamed block reads all of its shard's, so that they share one pass."""
+        block = self._blocks[number]
+        with self._lock:
+            numbers = self._streams.pop(block.shard, []) if block.streamed else [number]
+        if not numbers:
+            return
+        shard = self._reader.shard(block.shard)
+        for each in numbers:
+            if self._blocks[each].start < self._blocks[each].stop:
+                (self._stream if block.streamed else self._read)(shard, each)
+        with self._lock:
+            self._unread[block.shard] -= len(numbers)
+            last = not self._unread[block.shard]
+        if last:
+            shard.confirm_unchanged()
+
+    def _read(self, shard: OpenShard, number: int) -> None:
+        block, first, last = self._blocks[number], self._firsts[number], self._firsts[number + 1]
+        groups = shard.groups(block.start, block.stop)
+        if (shard.starts[groups[0]], shard.starts[groups[-1] + 1]) != (block.start, block.stop):
+            raise IndexError(f"{block} is neither whole row groups nor streamed")
+        room = {name: held.data[first:last] for name, held in self._holders.items() if isinstance(held, DenseHolder)}
+        arrays = shard.read(groups, room)
+        with shard.naming(groups):
+            self._put(first, arrays)
+
+    def _stream(self, shard: OpenShard, number: int) -> None:
+        block = self._blocks[number]
+        (group,) = shard.groups(block.start, block.stop)
+        end = int(shard.starts[group + 1])
+
+        def attempt() -> None:
+            with self._reader.cursors.at(
+                (block.shard, group), block.start, end, lambda: Cursor(shard, group)
+            ) as cursor:
+                for start, arrays in cursor.read(block.start, block.stop):
+                    with shard.naming([group]):
+                        self._put(self._firsts[number] + start - block.start, arrays)
+
+        if shard.index and shard.index.written:
+            attempt()  # each piece is fetched again as it fails; only a page checksum calls for starting over
+        else:
+            self._reader.catalog.data.rechecking(attempt)
+
+    def _put(self, first: int, arrays: Arrays) -> None:
+        for name, pieces in arrays.items():
+            at = first
+            for piece in pieces:
+                self._holders[name].put(at, piece)
+                at += len(piece)
+
+    def seal(self) -> None:
+        for holder in self._holders.values():
+            holder.seal()
+
+    def take(self, start: int, stop: int) -> Columns:
+        return {name: holder.take(start, stop) for name, holder in self._holders.items()}

@@ -1,0 +1,249 @@
+"""One shard, opened for some of its columns: fetch row groups, check them, and decode them.
+
+With an index, bytes are checked against our CRCs before anything parses them. Without one there are the footer's
+digest, any page checksums that the file has, and the store's word that the object has not changed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardstream.catalog import Catalog
+from shardstream.errors import DamagedError, NotFoundError, SchemaError
+from shardstream.formats.caching import SharedCache
+from shardstream.formats.parquet.casting import conform, exact_times
+from shardstream.formats.parquet.footer import MAX_FOOTER_BYTES, RESTORE, Footer, decoding, open_file
+from shardstream.formats.parquet.index import Index, decode_index
+from shardstream.formats.parquet.layout import copy_plain, plain_bytes
+from shardstream.formats.parquet.partitions import partition_values
+from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
+from shardstream.manifest import Shard, digest
+from shardstream.schema import Column, Schema
+
+_STREAM_BATCH_BYTES = 2**20
+_STREAM_BUFFER_BYTES = 2**16
+
+Arrays = dict[str, list[pa.Array]]  # each column's values, in one or more pieces
+
+
+class OpenShard:
+    """It holds the index and the unparsed footer. Parsed footers are several times larger, and have their own cache."""
+
+    def __init__(self, catalog: Catalog, shard: Shard, schema: Schema, footers: SharedCache[Footer]) -> None:
+        self.shard = shard
+        self.place = catalog.data.locate(shard.path)
+        self._store = catalog.data
+        self._footers = footers
+        self.index: Index | None = None
+        self._stamp = None if shard.index else self._stat()
+        self._footer_data = self._fetch_footer()
+        if shard.index:
+            self.index = decode_index(catalog.read_index(shard), shard.bytes, catalog.home.locate(shard.index_path))
+        self.rows = self.index.rows if self.index else self.footer.rows
+        self.starts = np.concatenate([[0], np.cumsum(self.rows)])
+        if not np.array_equal(np.unique(self.starts), shard.unit_starts()):
+            raise DamagedError(f"{self.place}: its row groups are not those that the manifest lists. {RESTORE}")
+        self._schema = schema
+        plain = self.index.plain if self.index else {}
+        self._plain = [plain[c.name] for c in schema if c.name in plain and _same_values(c, plain[c.name][1])]
+        names = {column.name for _, column in self._plain}
+        self._parsed = [column for column in schema if column.name not in names]
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._footer_data) + (self.index.nbytes if self.index else 0) + 2 * self.starts.nbytes + 2000
+
+    @property
+    def footer(self) -> Footer:
+        return self._footers.get(self.shard.path, lambda: Footer(self._footer_data, self.shard.bytes, self.place))
+
+    def _stat(self) -> str:
+        entry = self._store.stat(self.shard.path)
+        if entry is None:
+            raise self._missing()
+        if entry.size != self.shard.bytes:
+            raise self._changed(f"it has {entry.size} bytes instead of {self.shard.bytes}")
+        return entry.stamp
+
+    def _missing(self) -> DamagedError:
+        return DamagedError(f"{self.place}: the shard is missing. {RESTORE}")
+
+    def _changed(self, sign: str) -> DamagedError:
+        return DamagedError(
+            f"{self.place}: the shard is damaged, or was replaced after the dataset was indexed or opened: {sign}. "
+            "Restore it. If the change is meant, index or open the files again."
+        )
+
+    def _fetch_footer(self) -> bytes:
+        length, size = self.shard.details.get("footer"), self.shard.bytes
+        if type(length) is not int or not 8 <= length <= min(size, MAX_FOOTER_BYTES):
+            raise DamagedError(f"{self.place}: the manifest's entry for it is malformed. Restore the manifest.")
+
+        def checked(data: bytes) -> bytes:
+            if digest(data) != self.shard.signature:
+                raise self._changed("its footer fails its checksum")
+            return bytes(data)
+
+        try:
+            return self._store.read_checked(self.shard.path, size - length, size, checked)
+        except NotFoundError as error:
+            raise self._missing() from error
+
+    def confirm_unchanged(self) -> None:
+        """For a shard without checksums of ours: raise if the object is not the one whose footer was read."""
+        if self._stamp is not None and self._stat() != self._stamp:
+            raise self._changed("it was modified while it was being read")
+
+    def groups(self, start: int, stop: int) -> list[int]:
+        """The row groups that hold records [start, stop)."""
+        first, last = self.starts.searchsorted([start, stop - 1], side="right").tolist()
+        return [group for group in range(first - 1, last) if self.rows[group]]
+
+    def where(self, groups: Sequence[int]) -> str:
+        return f"{self.place}, row group" + (f" {groups[0]}" if len(groups) == 1 else f"s {groups[0]} to {groups[-1]}")
+
+    @contextmanager
+    def naming(self, groups: Sequence[int]) -> Iterator[None]:
+        """Add the place to the errors of values that do not fit their column."""
+        try:
+            yield
+        except SchemaError as error:
+            raise SchemaError(f"{self.where(groups)}: {error}. Give a type that holds it in columns=.") from error
+
+    def _spans(self, group: int, leaves: Sequence[int]) -> list[Span]:
+        if self.index and leaves and max(leaves) >= self.index.chunks.shape[1]:
+            raise DamagedError(f"{self.place}: its index lacks some of its columns. Restore the index.")
+        return (self.index or self.footer).spans(group, leaves) if leaves else []
+
+    def _fetch(self, start: int, end: int, groups: Sequence[int]) -> pa.Buffer:
+        end = self.index.mark_from(end) if self.index else end
+        buffer = pa.allocate_buffer(end - start)
+        view = memoryview(buffer).cast("B")
+        try:
+            self._store.read_into(self.shard.path, start, view)
+        except NotFoundError as error:
+            raise self._missing() from error
+        if self.index and not self.index.matches(start, view):
+            raise DamagedError(f"{self._damaged_part(self.index, start, view, groups)} fail their checksum. {RESTORE}")
+        return buffer
+
+    def _damaged_part(self, index: Index, start: int, data: memoryview, groups: Sequence[int]) -> str:
+        for group in groups:
+            for first, last in index.spans(group, range(index.chunks.shape[1])):
+                inside = start <= first and last <= start + len(data)
+                if inside and not index.matches(first, data[first - start : last - start]):
+                    return f"{self.where([group])}: bytes {first} to {last}"
+        return f"{self.where(groups)}: bytes {start} to {start + len(data)}"
+
+    def read(self, groups: Sequence[int], room: Mapping[str, np.ndarray] | None = None) -> Arrays:
+        """Whole row groups. With `room` for the dense columns, plain ones are copied there instead of returned."""
+        plain, parsed = (self._plain, self._parsed) if room else ([], self._schema)
+        leaves = [leaf for leaf, _ in plain] + self._leaves(parsed)
+        spans = [self._spans(group, leaves) for group in groups]
+        ranges = merge_spans(span for found in spans for span in found)
+
+        def attempt() -> tuple[HeldFile, Arrays]:
+            buffers = [self._fetch(start, end, groups) for start, end in ranges]
+            held = HeldFile(self.shard.bytes, [start for start, _ in ranges], buffers)
+            return held, self._decode(held, groups, parsed) if parsed else {}
+
+        held, arrays = self._store.rechecking(attempt)
+        if not room:
+            return arrays
+        counts = self.rows[groups].tolist()
+        for number, (_, column) in enumerate(plain):
+            out, at = room[column.name], 0
+            for found, rows in zip(spans, counts, strict=True):
+                start, end = found[number]
+                if (size := plain_bytes(column, rows)) > end - start:
+                    raise DamagedError(f"{self.where(groups)}: the index does not describe it. Restore the index.")
+                copy_plain(memoryview(held.slice(end - size, end)).cast("B"), column, out[at : at + rows])
+                at += rows
+        return arrays
+
+    def _leaves(self, columns: Sequence[Column]) -> list[int]:
+        stored = self.footer.leaves if columns else {}
+        return [leaf for column in columns for leaf in stored.get(column.name, ())]
+
+    def _readings(self, columns: Sequence[Column]) -> list[tuple[list[int], dict[str, Any]]]:
+        """The leaves and options of each pass over the file. INT96 times take a second one: see `exact_times`."""
+        checked = not (self.index and self.index.written)
+        times = [column for column in columns if column.name in self.footer.int96]
+        passes = [(self._leaves(columns), "s"), (self._leaves(times), "ns")]
+        return [
+            (leaves, {"coerce_int96_timestamp_unit": unit, "page_checksum_verification": checked})
+            for leaves, unit in passes
+            if leaves
+        ]
+
+    def _decode(self, held: HeldFile, groups: Sequence[int], columns: Sequence[Column]) -> Arrays:
+        rows = int(self.rows[groups].sum())
+        with decoding(self.where(groups)):
+            tables = [
+                open_file(held, self.footer.metadata, **options).read_row_groups(groups, leaves, use_threads=False)
+                for leaves, options in self._readings(columns)
+            ]
+            return self._conformed(tables, columns, rows, groups)
+
+    def _conformed(
+        self, tables: Sequence[pa.Table], columns: Sequence[Column], rows: int, groups: Sequence[int]
+    ) -> Arrays:
+        if any(table.num_rows != rows for table in tables):
+            raise DamagedError(f"{self.where(groups)}: it does not hold the rows that the footer counts. {RESTORE}")
+        stored = [dict(zip(table.column_names, table.columns, strict=True)) for table in tables]
+        arrays = {}
+        with self.naming(groups):
+            for column in columns:
+                found = [reading[column.name] for reading in stored if column.name in reading]
+                if len(found) == 2:
+                    pieces = [exact_times(found[0].combine_chunks(), found[1].combine_chunks(), column)]
+                else:
+                    pieces = found[0].chunks if found else [self._absent(column, rows)]
+                arrays[column.name] = [conform(piece, column) for piece in pieces if len(piece)]
+        return arrays
+
+    def _absent(self, column: Column, rows: int) -> pa.Array:
+        """A column that the file lacks has the value of a partition folder, or else is null."""
+        value = partition_values(self.shard.path).get(column.name)
+        if value is None:
+            return pa.nulls(rows, column.arrow)
+        return pa.repeat(conform(pa.array([value]), column)[0], rows)
+
+    def stream(self, group: int) -> Generator[tuple[int, Arrays], None, None]:
+        """One row group in batches of bounded size, each with its number of rows."""
+        left, step = int(self.rows[group]), max(int(_STREAM_BATCH_BYTES / self.record_bytes(group)), 1)
+        passes = []
+        with decoding(self.where([group])):
+            for leaves, options in self._readings(self._schema):
+                file = StreamedFile(
+                    self.shard.bytes, self._spans(group, leaves), partial(self._refetch, groups=[group])
+                )
+                reader = open_file(file, self.footer.metadata, buffer_size=_STREAM_BUFFER_BYTES, **options)
+                passes.append(reader.iter_batches(step, [group], leaves, use_threads=False))
+            while left:
+                batches = [next(batches, None) for batches in passes]
+                tables = [pa.table({}) if batch is None else pa.Table.from_batches([batch]) for batch in batches]
+                rows = min(max(tables[0].num_rows, 1) if tables else step, left)
+                yield rows, self._conformed(tables, self._schema, rows, [group])
+                left -= rows
+
+    def _refetch(self, start: int, end: int, groups: Sequence[int]) -> pa.Buffer:
+        return self._store.rechecking(lambda: self._fetch(start, end, groups))
+
+    def record_bytes(self, group: int) -> float:
+        """About what the chosen columns of a record take around this row group."""
+        segments = self.shard.segments
+        ends = np.cumsum([segment.records for segment in segments])
+        here = segments[int(ends.searchsorted(self.starts[group], side="right"))]
+        chosen = sum(self.shard.decoded.get(column.name, 0) for column in self._schema)
+        return max(here.bytes / here.records * chosen / max(sum(segment.bytes for segment in segments), 1), 8.0)
+
+
+def _same_values(wanted: Column, stored: Column) -> bool:
+    return wanted.dense and (wanted.dtype, wanted.shape) == (stored.dtype, stored.shape)

@@ -1,0 +1,142 @@
+"""What a footer tells of each column: whether it holds nulls, and how large it is once decoded.
+
+Field numbers and constants are those of parquet.thrift in the Parquet format's specification.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardstream.errors import DamagedError, DataError
+from shardstream.formats.parquet import thrift
+from shardstream.formats.parquet.footer import RESTORE, Footer, chunk_start
+
+_INT64, _BYTE_ARRAY, _FIXED_LEN_BYTE_ARRAY = 2, 6, 7
+_WIDTHS = (1, 4, 8, 8, 4, 8, 8)  # decoded, by physical type; a byte array's is that of its offset
+_REQUIRED, _OPTIONAL, _REPEATED = range(3)
+_SHARING_ENCODINGS = {2, 7, 8}  # the two for dictionaries and DELTA_BYTE_ARRAY store repeated bytes once
+_CODECS = ("none", "snappy", "gzip", "lzo", "brotli", "lz4", "zstd", "lz4")
+_NEGLIGIBLE_BYTES = 2**20
+
+
+class Chunk(NamedTuple):
+    start: int
+    stored_bytes: int
+    values: int  # with a place for each null and empty list
+    nulls: int | None  # nulls at any depth, and empty lists
+    levels: list[int] | None  # how many values have each definition level
+    text_bytes: int  # the total length of byte arrays
+    doubt: int  # if `text_bytes` may be far too low: how long a value may be
+    fits_float: bool
+    codec: str
+
+
+@dataclass(frozen=True)
+class Leaf:
+    """A primitive column, with the repetition of each field from the top-level one down to it."""
+
+    path: tuple[int, ...]
+    width: int
+    chunks: list[Chunk]  # of the row groups that have rows
+
+    def free_of_nulls(self) -> list[bool]:
+        """For each chunk, whether it proves that the top-level field is never null."""
+        if self.path[0] != _OPTIONAL:
+            return [True] * len(self.chunks)
+        return [chunk.levels[0] == 0 if chunk.levels else chunk.nulls == 0 for chunk in self.chunks]
+
+    def free_of_inner_nulls(self) -> bool:
+        """Whether it is proven that nothing inside the outermost list is null."""
+        if _OPTIONAL not in self.path[1:]:
+            return True
+        inner = 2 if self.path[0] == _OPTIONAL else 1  # the levels below stand for a null list and an empty one
+        return all(not any(chunk.levels[inner:-1]) if chunk.levels else chunk.nulls == 0 for chunk in self.chunks)
+
+
+def survey(data: bytes, footer: Footer, place: str) -> list[Leaf]:
+    """Every leaf column. Raises unless each chunk lies inside the file."""
+    try:
+        parsed = thrift.parse(data, {4: lambda group: [_chunk(c, place) for c in group[1]] if group[3] else None})
+        groups = [group for group in parsed[4] if group is not None]
+        leaves = [
+            Leaf(path, element[2] if element[1] == _FIXED_LEN_BYTE_ARRAY else _WIDTHS[element[1]], [])
+            for path, element in _primitives(parsed[2])
+        ]
+        rows = footer.rows[footer.rows != 0].tolist()
+        if len(leaves) != footer.metadata.num_columns:
+            raise ValueError("its columns do not add up")
+        for count, chunks in zip(rows, groups, strict=True):
+            for leaf, chunk in zip(leaves, chunks, strict=True):
+                _check(leaf, chunk, count, footer.start)
+                leaf.chunks.append(chunk)
+    except DataError:
+        raise
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
+        raise DamagedError(f"{place}: the footer is malformed ({error}). {RESTORE}") from error
+    return leaves
+
+
+def _check(leaf: Leaf, chunk: Chunk, rows: int, data_end: int) -> None:
+    if not 4 <= chunk.start <= chunk.start + chunk.stored_bytes <= data_end:
+        raise ValueError("a column chunk lies outside the file")
+    if not 0 < rows <= chunk.values < 2**53 or (chunk.values != rows and _REPEATED not in leaf.path):
+        raise ValueError("a row group's count of rows differs from its columns'")
+    if chunk.levels and len(chunk.levels) != 1 + sum(step != _REQUIRED for step in leaf.path):
+        raise ValueError("a histogram has the wrong length")
+
+
+def _primitives(elements: list[thrift.Struct]) -> Iterator[tuple[tuple[int, ...], thrift.Struct]]:
+    """The schema is a tree, listed depth first."""
+    groups: list[tuple[int, int]] = []  # the repetition of each open group, and how many children it has yet to get
+    for element in elements[1:]:
+        while groups and not groups[-1][1]:
+            groups.pop()
+        if groups:
+            groups[-1] = (groups[-1][0], groups[-1][1] - 1)
+        if element.get(5) or 1 not in element:
+            groups.append((element.get(3, _REQUIRED), element.get(5, 0)))
+        else:
+            yield (*(repetition for repetition, _ in groups), element.get(3, _REQUIRED)), element
+
+
+def _chunk(column: thrift.Struct, place: str) -> Chunk:
+    if column.get(1) or 8 in column:
+        raise DataError(
+            f"{place} keeps columns encrypted or in other files, which shardstream cannot read. Write a plain copy."
+        )
+    meta = column[3]
+    statistics, sizes = meta.get(12, {}), meta.get(16, {})
+    ends = [statistics[field] for field in ((5, 6) if 5 in statistics else (1, 2)) if field in statistics]
+    start = chunk_start(meta[9], meta.get(11))
+    text_bytes, doubt = 0, 0
+    if meta[1] == _BYTE_ARRAY:
+        text_bytes, doubt = (sizes[1], 0) if sizes.get(1) else _guess_text_bytes(meta, start, ends)
+    small = [abs(int.from_bytes(end, "little", signed=True)) <= 2**53 for end in ends]
+    return Chunk(
+        start,
+        stored_bytes=meta[7],
+        values=meta[5],
+        nulls=statistics.get(3),
+        levels=sizes.get(3) if sum(sizes.get(3, ())) == meta[5] else None,
+        text_bytes=max(text_bytes, 0),
+        doubt=doubt,
+        fits_float=meta[1] != _INT64 or small == [True, True],
+        codec=_CODECS[meta[4]] if 0 <= meta[4] < len(_CODECS) else "unknown",
+    )
+
+
+def _guess_text_bytes(meta: thrift.Struct, start: int, ends: list[bytes]) -> tuple[int, int]:
+    """Without size statistics, the least and greatest value stand for the rest, if that is credible."""
+    values, unpacked, stored = max(meta[5], 1), meta[6], meta[7]
+    if not _SHARING_ENCODINGS.intersection(meta[2]):
+        return unpacked, 0
+    entry = unpacked
+    if dictionary := meta[9] - start:
+        # The bits that a value takes after the dictionary show how many entries it has at least.
+        bits = min(8 * max(stored - dictionary, 0) / values, 32)
+        entry = int((dictionary + max(unpacked - stored, 0)) / min(2**bits, values))
+    typical = sum(map(len, ends)) // len(ends) if ends else min(entry, 256)
+    credible = entry <= 4 * typical + 256 or entry * values <= _NEGLIGIBLE_BYTES
+    return max(unpacked, typical * values), 0 if credible else entry

@@ -1,0 +1,87 @@
+"""Thrift's compact protocol, read into dicts by field number.
+
+pyarrow parses footers too, but does not show their size statistics, which alone tell an empty list from a null item
+and say what dictionary-encoded text decodes to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+_MAX_DEPTH = 32
+_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT, _UUID = range(1, 14)
+_FIXED_BYTES = {_TRUE: 1, _FALSE: 1, _BYTE: 1, _DOUBLE: 8, _UUID: 16}  # in a list, a bool takes a byte
+
+Struct = dict[int, Any]
+
+
+def parse(data: bytes, shrink: Mapping[int, Callable[[Any], Any]]) -> Struct:
+    """Raises ValueError or IndexError on malformed data.
+
+    Each item of a top-level list whose field is in `shrink` goes through that function at once, to save memory.
+    """
+    return _struct(data, 0, 0, shrink)[0]
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    value = shift = 0
+    while (byte := data[at]) > 127:
+        value |= (byte & 127) << shift
+        shift += 7
+        at += 1
+        if shift > 63:
+            raise ValueError("a number is too long")
+    return value | byte << shift, at + 1
+
+
+def _struct(data: bytes, at: int, depth: int, shrink: Mapping[int, Any] | None = None) -> tuple[Struct, int]:
+    fields: Struct = {}
+    number = 0
+    while head := data[at]:
+        if head > 15:
+            number += head >> 4
+            at += 1
+        else:
+            number, at = _value(data, at + 1, _I16, depth)
+        kind = head & 15
+        if _I16 <= kind <= _I64:  # most fields are, so this saves a call
+            value, at = (data[at], at + 1) if data[at] < 128 else _varint(data, at)
+            fields[number] = value >> 1 ^ -(value & 1)
+        elif kind <= _FALSE:
+            fields[number] = kind == _TRUE
+        elif kind == _LIST and shrink:
+            fields[number], at = _list(data, at, depth + 1, shrink.get(number))
+        else:
+            fields[number], at = _value(data, at, kind, depth)
+    return fields, at + 1
+
+
+def _list(data: bytes, at: int, depth: int, shrink: Callable[[Any], Any] | None = None) -> tuple[list[Any], int]:
+    kind = data[at] & 15
+    count, at = _varint(data, at + 1) if data[at] >> 4 == 15 else (data[at] >> 4, at + 1)
+    if count > len(data) - at:
+        raise ValueError("a list is longer than the footer")
+    items = []
+    for _ in range(count):
+        item, at = _value(data, at, kind, depth)
+        items.append(shrink(item) if shrink else item)
+    return items, at
+
+
+def _value(data: bytes, at: int, kind: int, depth: int) -> tuple[Any, int]:
+    if _I16 <= kind <= _I64:
+        value, at = _varint(data, at)
+        return value >> 1 ^ -(value & 1), at
+    if kind == _BINARY:
+        size, at = _varint(data, at)
+        return data[at : at + size], at + size
+    if depth > _MAX_DEPTH:
+        raise ValueError("it is nested too deep")
+    if kind == _STRUCT:
+        return _struct(data, at, depth + 1)
+    if kind in (_LIST, _SET):
+        return _list(data, at, depth + 1)
+    if kind in _FIXED_BYTES:
+        return data[at : at + _FIXED_BYTES[kind]], at + _FIXED_BYTES[kind]
+    raise ValueError(f"it has a field of kind {kind}, which Parquet does not use")
