@@ -164,7 +164,7 @@ class IndexBuilder:
             return
         ends, marks = (np.concatenate(arrays) for arrays in zip(*self._pending, strict=True))
         unit_bytes = MAX_UNIT_BYTES if self._large else max(self.bytes // UNITS_A_SHARD, MIN_UNIT_BYTES)
-        while self.bytes - self._done[1] > keep_bytes:
+        while self.bytes - self._done[1] > keep_bytes and len(ends) > bool(keep_bytes):
             record, offset, total = self._done
             count = max(1, int(ends.searchsorted(offset + _STRETCH_BYTES, "right")))
             ideal = max(1, round(unit_bytes * count / (int(ends[count - 1]) - offset)))

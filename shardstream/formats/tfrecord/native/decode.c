@@ -1,7 +1,7 @@
 /* Decodes chosen records into columns. Each record is walked once to find its features, which are then read. */
 #include "example.h"
 
-enum { LOOK_AHEAD = 4, PREFETCHED_BYTES = 1024, LARGE_COPY = 1 << 18 };
+enum { LOOK_AHEAD = 2, PREFETCHED_BYTES = 1024, LARGE_COPY = 1 << 18 };
 
 typedef struct {
     Cursor found; /* the feature's value fields in the current record; null if it has none */

@@ -1,6 +1,8 @@
 /* Packed varints of up to four bytes, which is what token ids are, decoded to 32 bits without a branch for each. */
 #include "codec.h"
 
+enum { AHEAD = 896 }; /* decode.c has prefetched the first kilobyte of the record, and these loops carry on from there */
+
 /* Bit n of `continued` says that byte n does not end a varint, so four in a row mean a fifth byte. */
 INLINE bool has_long_varint(uint64_t continued) {
     continued &= continued >> 1;
@@ -12,6 +14,7 @@ static size_t by_words(Cursor *c, uint8_t *out, size_t room) {
     /* A varint that starts in the last of 64 bytes is loaded with the three after it. */
     while (remaining(*c) >= 64 + 3 && count < room) {
         uint64_t continued = 0;
+        if (remaining(*c) > AHEAD) PREFETCH(c->at + AHEAD);
         for (int n = 0; n < 8; n++)
             continued |= ((load64(c->at + 8 * n) & CONTINUATION_BITS) * 0x0002040810204081ull >> 56) << 8 * n;
         if (has_long_varint(continued)) break;
@@ -45,14 +48,18 @@ static size_t by_vectors(Cursor *c, uint8_t *out, size_t room) {
     const __m512i positions = _mm512_add_epi8(_mm512_slli_epi32(lane_of_byte, 2), byte_in_lane);
     Cursor rest = *c;
     size_t count = 0;
-    while (remaining(rest) && count < room) {
+    /* The window moves by a constant, so that a load need not wait for the one before. `skip` bytes of it are done. */
+    unsigned skip = 0;
+    while (count < room) {
         uint64_t inside = remaining(rest) >= 64 ? ~0ull : (1ull << remaining(rest)) - 1;
-        __m512i bytes = _mm512_maskz_loadu_epi8(inside, rest.at);
-        uint64_t continued = _mm512_movepi8_mask(bytes), ends = ~continued & inside;
+        if (remaining(rest) > AHEAD) PREFETCH(rest.at + AHEAD);
+        /* A masked load in every round makes the whole loop nearly three times slower on AMD Zen. */
+        __m512i bytes = LIKELY(!~inside) ? _mm512_loadu_si512(rest.at) : _mm512_maskz_loadu_epi8(inside, rest.at);
+        uint64_t continued = _mm512_movepi8_mask(bytes), ends = (~continued & inside) >> skip << skip;
         if (!ends || has_long_varint(continued)) break;
         if (room - count < 64) ends = _pdep_u64((1ull << (room - count)) - 1, ends);
         unsigned found = (unsigned)__builtin_popcountll(ends);
-        __m512i firsts = _mm512_maskz_compress_epi8(ends << 1 | 1, positions);
+        __m512i firsts = _mm512_maskz_compress_epi8(ends << 1 | 1ull << skip, positions);
         __m512i lasts = _mm512_maskz_compress_epi8(ends, positions);
         __m512i which = lane_of_byte;
         bytes = _mm512_and_si512(bytes, _mm512_set1_epi8(0x7f));
@@ -66,9 +73,11 @@ static size_t by_vectors(Cursor *c, uint8_t *out, size_t room) {
             which = _mm512_add_epi8(which, _mm512_set1_epi8(16));
         }
         count += found;
-        rest.at += highest_bit(ends) + 1;
+        if ((skip = highest_bit(ends) + 1) < 60) break;
+        rest.at += 60;
+        skip -= 60;
     }
-    *c = rest;
+    c->at = rest.at + skip;
     return count;
 }
 
