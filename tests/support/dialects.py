@@ -16,6 +16,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote_plus
 
+import crc32c
+
 BUCKET = "bkt"
 
 
@@ -214,9 +216,7 @@ class Gcs(Http):
         return self._publish(key, data, json.loads(facts).get("crc32c"), call.query.get("ifGenerationMatch") == "0")
 
     def _publish(self, key: str, data: bytes, crc: str | None, only_new: bool) -> Answer:
-        import google_crc32c
-
-        if crc and int.from_bytes(base64.b64decode(crc), "big") != google_crc32c.value(data):
+        if crc and int.from_bytes(base64.b64decode(crc), "big") != crc32c.crc32c(data):
             return self.error(400, "", f'Provided CRC32C "{crc}" doesn\'t match calculated CRC32C.')
         return self._describe(key) if self.store(key, data, only_new) else self.error(412, "conditionNotMet")
 

@@ -12,7 +12,7 @@ from typing import Any
 from urllib.parse import quote, urlencode
 
 import aiohttp
-import google_crc32c
+import crc32c
 from gcsfs.core import GCSFileSystem
 from gcsfs.retry import HttpError
 from yarl import URL
@@ -119,7 +119,7 @@ class GcsClient:
 
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:
         boundary = os.urandom(16).hex()
-        facts = json.dumps({"name": where.path, "crc32c": _crc_text(google_crc32c.value(data))})
+        facts = json.dumps({"name": where.path, "crc32c": _crc_text(crc32c.crc32c(data))})
         head = f"--{boundary}\r\nContent-Type: application/json; charset=UTF-8\r\n\r\n{facts}\r\n"
         head += f"--{boundary}\r\nContent-Type: application/octet-stream\r\n\r\n"
         body = b"".join([head.encode(), data, f"\r\n--{boundary}--".encode()])
@@ -150,10 +150,10 @@ class _Resumable:
         status, stored = await self._put(offset, data, "*", {})
         if status != 308 or stored != f"bytes=0-{offset + len(data) - 1}":
             raise BadReply("the server stored only some of a part")
-        self._crc = google_crc32c.extend(self._crc, data)
+        self._crc = crc32c.crc32c(data, self._crc)
 
     async def finish(self, number: int, offset: int, data: bytes) -> None:
-        headers = {"X-Goog-Hash": "crc32c=" + _crc_text(google_crc32c.extend(self._crc, data))}
+        headers = {"X-Goog-Hash": "crc32c=" + _crc_text(crc32c.crc32c(data, self._crc))}
         status, _ = await self._put(offset, data, str(offset + len(data)), headers)
         if status not in (200, 201):
             raise BadReply("the server stored only some of the last part")

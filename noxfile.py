@@ -1,0 +1,63 @@
+"""The project's tasks. `python dev.py SESSION [ARGUMENT ...]` runs one and does all the set-up."""
+
+import nox
+
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+nox.options.sessions = ["lint", "tests"]
+
+TORCH = "torch==2.13.0"  # the release that the tests are run with
+
+
+def install(session: nox.Session, *requirements: str) -> None:
+    # Not `session.install`, which refuses the one environment that dev.py shares between sessions.
+    session.run_install("python", "-m", "pip", "install", "--quiet", "--require-virtualenv", *requirements)
+
+
+def install_project(session: nox.Session, extra: str) -> None:
+    install(session, TORCH)  # first, or another package would bring in the newest
+    install(session, "--editable", f".[{extra}]")
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Build a dataset of digits, inspect it, and train on it with two ranks."""
+    install_project(session, "demo")
+    session.run("python", "examples/digits/demo.py", *session.posargs)
+
+
+@nox.session
+def tests(session: nox.Session) -> None:
+    """Run the default test suite. Arguments go to pytest."""
+    install_project(session, "test")
+    session.run("python", "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadfile", *session.posargs)
+
+
+@nox.session
+def lint(session: nox.Session) -> None:
+    """Check style with ruff, and types with mypy."""
+    install_project(session, "dev")
+    session.run("ruff", "check", ".")
+    session.run("ruff", "format", "--check", ".")
+    session.run("mypy")
+
+
+@nox.session
+def fuzz(session: nox.Session) -> None:
+    """Fuzz the parsers at length, the C codec under sanitizers."""
+    install_project(session, "test")
+    session.run("python", "-m", "tests.fuzz.run", "--long", *session.posargs)
+
+
+@nox.session
+def slurm(session: nox.Session) -> None:
+    """Run the tests that start a real Slurm cluster."""
+    install_project(session, "test")
+    session.run("python", "-m", "pytest", "-m", "slurm", *session.posargs)
+
+
+@nox.session
+def benchmarks(session: nox.Session) -> None:
+    """Measure shardstream beside its peers."""
+    install_project(session, "test")
+    session.run("python", "-m", "benchmarks.run", *session.posargs)
