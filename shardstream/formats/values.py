@@ -21,6 +21,7 @@ def to_values(array: pa.Array | pa.ChunkedArray, column: Column) -> Any:
     """An array of shape (records, *column.shape) for a dense column, and otherwise a list with an item a record.
 
     A raw column may come as lists, as little-endian bytes, or as a struct of those bytes (`data`) and their `shape`.
+    The encoding "raw:uint16" says that the bytes hold that type rather than the column's.
     """
     if isinstance(array, pa.ChunkedArray):
         parts = [to_values(chunk, column) for chunk in array.chunks or [pa.nulls(0, array.type)]]
@@ -122,7 +123,7 @@ def _flatten_raw(array: pa.Array, column: Column) -> tuple[np.ndarray, np.ndarra
         _refuse_nulls(array, column)
     if plain_type(array.type) != pa.binary():
         raise _misfit(column, f"a value of type {dtype_text(array.type)}")
-    dtype = np.dtype(column.numpy).newbyteorder("<")
+    dtype = np.dtype(column.encoding.partition("raw:")[2] or column.numpy).newbyteorder("<")
     data, offsets = byte_spans(array)
     lengths = np.diff(offsets)
     shapes = _shapes_from_counts(lengths // dtype.itemsize, column) if stated is None else stated.copy()
@@ -133,7 +134,8 @@ def _flatten_raw(array: pa.Array, column: Column) -> tuple[np.ndarray, np.ndarra
         if depth and size:
             shapes[(shapes[:, :depth] == 0).any(axis=1), depth] = size
     check_shapes(shapes, column)
-    return data != 0 if dtype.kind == "b" else data.view(dtype).astype(column.numpy, copy=False), shapes
+    items = data != 0 if dtype.kind == "b" else data.view(dtype)
+    return items if items.dtype == column.numpy else _numbers(pa.array(items), column), shapes
 
 
 def _shapes_from_counts(counts: np.ndarray, column: Column) -> np.ndarray:

@@ -10,11 +10,11 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
-from shardstream.errors import DamagedError, DataError, StoreError, UsageError
-from shardstream.manifest import META_DIR, manifest_path
-from shardstream.storage import Entry, Store, expand
+from shardstream.errors import DamagedError, DataError, UsageError
+from shardstream.manifest import META_DIR, latest_version, manifest_path, read_manifest
+from shardstream.storage import Entry, Store, expand, printable
 
 T = TypeVar("T")
 F = TypeVar("F")
@@ -23,7 +23,7 @@ Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 _HEAD_BYTES = 4096
 _FILES_AT_A_TIME = 4096
 _LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-_SHARD_NAME = re.compile(r"\.(parquet|parq|pq|tfrecords?|tfrec|tfr|records?|rio)\b|-\d+-of-\d+", re.IGNORECASE)
+SHARD_NAME = re.compile(r"\.(parquet|parq|pq|tfrecords?|tfrec|tfr|records?|rio)\b|-\d+-of-\d+", re.IGNORECASE)
 _SIDECAR_SUFFIX = re.compile(
     r"\.(crc|idx|index|tfindex|tfidx|json|jsonl|md|rst|txt|pdf|html|ya?ml|toml|ini|cfg|xml|csv|tsv|pb|pbtxt|proto|py|"
     r"ipynb|sh|log|lock|md5|sha1|sha256|png|jpe?g|svg|npy|npz|vocab|model|labels|names)$",
@@ -32,7 +32,8 @@ _SIDECAR_SUFFIX = re.compile(
 _SIDECAR_STEM = re.compile(r"[_.]|readme|licen[cs]e|notice|copying|changelog|manifest|(md5|sha\d+)sums", re.IGNORECASE)
 # These look like shards, but hold only footers or the output of attempts that their job never committed.
 _NEVER_SHARDS = re.compile(r"(^|/)(_metadata|_common_metadata)$|(^|/)_temporary/")
-_TABLE_LOG = re.compile(r"(^|/)_delta_log/|(^|/)metadata/[^/]*\.metadata\.json$")
+_ICEBERG_METADATA = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
+_BUILT_NAME = re.compile(r"(^|/)part-[0-9a-f]+-\d+-\d{6,}-\d{4,}-[0-9a-f]{12}\.\w+$")  # as `build` names shards
 
 
 def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tuple[Store, list[Entry], str]:
@@ -41,11 +42,7 @@ def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tup
     if not isinstance(source, (str, os.PathLike)) and not source:
         raise UsageError("the list of shards is empty. Check the pattern that made it.")
     store, listed = expand(source, options)
-    if any(_TABLE_LOG.search(entry.path) for entry in listed):
-        raise DataError(
-            f"{place} holds a Delta or Iceberg table, whose folder also keeps deleted and rewritten rows. "
-            "Export the table to plain Parquet, or pass the list of its current files."
-        )
+    _refuse_tables(store, listed, source)
     listed = [entry for entry in listed if not _NEVER_SHARDS.search(entry.path)]
     if not listed:
         raise DataError(f"{place} holds no files. Check the path, or write a dataset there with `shardstream build`.")
@@ -61,7 +58,7 @@ def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tup
                 f"{'it is empty' if kind == 'empty' else 'does not start like one'}. If it is a damaged shard, "
                 "restore it. If it is something else, move it, or name the shards with a glob."
             )
-    _refuse_inner_datasets(store, entries, source)
+    _refuse_unpublished(store, entries, source)
     return store, entries, name
 
 
@@ -83,36 +80,62 @@ def name_source(source: Source) -> str:
     """`source` for a message, without the password or signature that a URL may carry."""
     if not isinstance(source, (str, os.PathLike)):
         return f"[{name_source(source[0])}{', ...' * (len(source) > 1)}]" if source else "[]"
-    text = re.sub(r"^(\w+://)[^/@]*@", r"\1", os.fspath(source))
-    return text.partition("?")[0] if text.startswith(("http://", "https://")) else text
+    return printable(os.fspath(source))
 
 
 def refuse_unfinished(store: Store, folder: str = "") -> None:
     """Raise if a build has started in `folder`, which the caller knows to have no manifest."""
-    try:
-        started = bool(store.list(folder + META_DIR))
-    except (StoreError, UsageError):
-        return  # HTTP cannot list; any other failure comes up again when the shards are listed
-    if started:
+    if not store.is_web and any(store.walk(folder + META_DIR)):
         raise DataError(
             f"{store.locate(folder).rstrip('/')} holds a build that has not finished, so its shards may be partial or "
-            "repeated. Wait for the build, or run the same `shardstream build` or `shardstream index` command again."
+            "repeated. Wait for the build, or run the same `shardstream build` or `shardstream index` command again. "
+            "If it did finish, its first manifest has been deleted: restore that."
         )
 
 
-def _refuse_inner_datasets(store: Store, entries: Sequence[Entry], source: Source) -> None:
+def refuse_dataset_among(source: Source, dataset: str) -> NoReturn:
+    raise UsageError(
+        f"{name_source(source)} takes in the dataset {dataset}. Open each dataset by its own folder, and read several "
+        "together with Mix({dataset: weight, ...})."
+    )
+
+
+def _refuse_unpublished(store: Store, entries: Sequence[Entry], source: Source) -> None:
     """Beside a dataset's shards lie those of lost attempts and unfinished builds. Only its manifest tells which."""
-    folders = sorted({entry.path.partition("/")[0] + "/" for entry in entries if "/" in entry.path})
+    built = [entry.path for entry in entries if _BUILT_NAME.search(entry.path)]
+    folders = {path[: path.rfind("/") + 1] for path in built}
+    if isinstance(source, (str, os.PathLike)) and not store.is_web:  # such as a folder above indexed ones
+        folders |= {entry.path.partition("/")[0] + "/" for entry in entries if re.match("[^/=]+/", entry.path)}
 
     def check(folder: str) -> None:
-        if store.stat(folder + manifest_path(1)) is None:
-            return refuse_unfinished(store, folder)
-        raise UsageError(
-            f"{name_source(source)} takes in the dataset {store.locate(folder).rstrip('/')}. Open each dataset by its "
-            "own folder, and read several together with Mix({dataset: weight, ...})."
-        )
+        if not has_manifest(store, folder):
+            refuse_unfinished(store, folder)
+        elif folder:
+            refuse_dataset_among(source, store.locate(folder).rstrip("/"))
+        elif (manifest := read_manifest(store, latest_version(store))).root is None:
+            published = {entry["path"] for entry in manifest.entries}
+            indexed = any(isinstance(made, dict) and made.get("kind") == "index" for made in manifest.history)
+            if not indexed and (strays := [path for path in built if path not in published]):
+                raise DataError(
+                    f"{store.locate(strays[0])} is in no published version of its dataset, so its records may be "
+                    f"repeats. Open the dataset by its folder, {store.url}."
+                )
 
-    map_files(store, check, [folder for folder in folders if "=" not in folder])
+    map_files(store, check, sorted(folders))
+
+
+def has_manifest(store: Store, folder: str = "") -> bool:
+    return store.stat(folder + manifest_path(1)) is not None
+
+
+def _refuse_tables(store: Store, listed: Sequence[Entry], source: Source) -> None:
+    if store.is_web or not isinstance(source, (str, os.PathLike)) or len(listed) < 2:
+        return
+    if any(_ICEBERG_METADATA.search(entry.path) for entry in listed) or any(store.walk("_delta_log")):
+        raise DataError(
+            f"{name_source(source)} holds a Delta or Iceberg table, whose folder also keeps deleted and rewritten "
+            "rows. Export the table to plain Parquet, or pass the list of its current files."
+        )
 
 
 def _kind(store: Store, entry: Entry) -> str:
@@ -120,7 +143,7 @@ def _kind(store: Store, entry: Entry) -> str:
     from shardstream.formats.tfrecord import sniff
 
     name = entry.path.rpartition("/")[2]
-    sidecar = _SIDECAR_SUFFIX.search(name) or (_SIDECAR_STEM.match(name) and not _SHARD_NAME.search(name))
+    sidecar = _SIDECAR_SUFFIX.search(name) or (_SIDECAR_STEM.match(name) and not SHARD_NAME.search(name))
     if not entry.size:
         return "sidecar" if sidecar or name.endswith("$folder$") else "empty"
     head = bytes(store.read(entry.path, 0, min(entry.size, _HEAD_BYTES)))
@@ -150,7 +173,7 @@ def _one_format(place: str, entries: Sequence[Entry], kinds: Sequence[str]) -> s
     if "unknown" not in first and re.search(r"\.(tfr|record)", first.get("empty", ""), re.IGNORECASE):
         return "tfrecord"
     suspect = first.get("unknown") or first.get("empty")
-    if suspect and _SHARD_NAME.search(suspect):
+    if suspect and SHARD_NAME.search(suspect):
         raise DamagedError(
             f"{place}: {suspect} is named like a shard, but "
             f"{'starts like neither Parquet nor TFRecord' if 'unknown' in first else 'it is empty'}. "

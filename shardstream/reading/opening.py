@@ -8,16 +8,25 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardstream.catalog import Catalog
-from shardstream.errors import DataError, UsageError
+from shardstream.errors import AccessError, DataError, UsageError
 from shardstream.formats import get_format
 from shardstream.manifest import Manifest, latest_version, read_manifest
-from shardstream.reading.finding import Source, find_shards, map_files, name_source, refuse_unfinished
+from shardstream.reading.finding import (
+    SHARD_NAME,
+    Source,
+    find_shards,
+    has_manifest,
+    map_files,
+    name_source,
+    refuse_dataset_among,
+    refuse_unfinished,
+)
 from shardstream.storage import Entry, Store
 
 if TYPE_CHECKING:
     from shardstream.formats.files import Files
 
-__all__ = ["find_shards", "open_catalog", "open_published"]
+__all__ = ["catalog_of", "find_shards", "open_catalog", "open_published", "published_version"]
 
 # TFRecord files without an index are read whole to count their records, by every rank and at every start.
 MAX_SCAN_BYTES_LOCAL = 2**30
@@ -32,23 +41,51 @@ def open_catalog(
         raise UsageError(f"version={version!r} is not a version. Versions are whole numbers that count from 1.")
     if not isinstance(source, (str, os.PathLike, Sequence)) or isinstance(source, bytes):
         return _open_loose(source, version, storage_options)
-    if not isinstance(source, (str, os.PathLike)) and len(source) == 1:
+    if not isinstance(source, (str, os.PathLike)) and len(source) == 1 and isinstance(source[0], (str, os.PathLike)):
         return open_catalog(source[0], version=version, storage_options=storage_options)
     if isinstance(source, (str, os.PathLike)):
         home = Store(source, storage_options)
         if version is None:
-            version = latest_version(home)
+            version = published_version(home)
         if version:
             return open_published(home, version)
-        refuse_unfinished(home)
     elif version:
         raise UsageError("a list of shards has no versions. Leave out `version`, or name a dataset's folder.")
+    else:
+        _refuse_listed_datasets(source, storage_options)
     return _open_in_place(source, storage_options)
 
 
+def published_version(home: Store) -> int:
+    """The newest version in `home`, or 0 if it is no dataset. Raises if it holds only an unfinished build."""
+    try:
+        if not (version := latest_version(home)):
+            refuse_unfinished(home)
+    except AccessError:
+        # A signed URL, or a right to read one object, covers no other name. A folder's refusal is a real one.
+        if not SHARD_NAME.search(home.url.rpartition("/")[2]):
+            raise
+        return 0
+    return version
+
+
 def open_published(home: Store, version: int) -> Catalog:
-    manifest = read_manifest(home, version)
+    return catalog_of(home, read_manifest(home, version))
+
+
+def catalog_of(home: Store, manifest: Manifest) -> Catalog:
     return Catalog(manifest, home if manifest.root is None else Store(manifest.root, home.options), home)
+
+
+def _refuse_listed_datasets(source: Sequence[Any], options: Mapping[str, Any] | None) -> None:
+    if odd := [item for item in source if not isinstance(item, (str, os.PathLike))]:
+        raise UsageError(
+            f"a list of shards holds paths and URLs, not a {type(odd[0]).__name__}. Join sources with Mix."
+        )
+    homes = [Store(item, options) for item in source if not SHARD_NAME.search(os.path.basename(item))]
+    for home, published in zip(homes, map_files(homes[0], has_manifest, homes) if homes else (), strict=True):
+        if published:
+            refuse_dataset_among(source, home.url)
 
 
 def _open_loose(source: object, version: int | None, options: Mapping[str, Any] | None) -> Catalog:

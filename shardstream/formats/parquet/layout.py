@@ -84,15 +84,24 @@ def plain_bytes(column: Column, rows: int) -> int:
     return rows * items * (max(size, 4) if pa.types.is_integer(column.dtype) else size)
 
 
-def copy_plain(values: memoryview, column: Column, out: np.ndarray) -> None:
+def can_copy_plain(stored: Column, wanted: Column) -> bool:
+    if not wanted.dense or wanted.shape != stored.shape:
+        return False
+    source, target = np.dtype(stored.numpy), np.dtype(wanted.numpy)
+    return np.can_cast(source, target) and (source.kind == "f") == (target.kind == "f")
+
+
+def copy_plain(values: memoryview, stored: Column, out: np.ndarray) -> None:
     """Fill `out` from the `plain_bytes` at the end of a chunk."""
     if not out.size:
         return
-    if is_raw(column):  # each value follows its length
-        out.reshape(len(out), -1).view(np.uint8)[:] = np.frombuffer(values, np.uint8).reshape(len(out), -1)[:, 4:]
-    elif out.dtype.kind == "b":
-        out.reshape(-1)[:] = np.unpackbits(np.frombuffer(values, np.uint8), count=out.size, bitorder="little")
-    elif len(values) == out.nbytes:  # unlike NumPy, this keeps the GIL: getting it back takes longer than the copy
-        out.data.cast("B")[:] = values
+    rows, dtype = out.reshape(len(out), -1), np.dtype(stored.numpy).newbyteorder("<")
+    if is_raw(stored):  # each value follows its length
+        rows[:] = np.ndarray(rows.shape, dtype, values, 4, (len(values) // len(out), dtype.itemsize))
+    elif dtype.kind == "b":
+        rows[:] = np.unpackbits(np.frombuffer(values, np.uint8), count=out.size, bitorder="little").reshape(rows.shape)
+    elif dtype == out.dtype and len(values) == out.nbytes:
+        out.data.cast("B")[:] = values  # unlike NumPy, this keeps the GIL: getting it back takes longer than the copy
     else:  # Parquet has no integers under 32 bits
-        out.reshape(-1)[:] = np.frombuffer(values, "<i4")
+        padded = len(values) > out.size * dtype.itemsize
+        rows[:] = np.frombuffer(values, "<i4" if padded else dtype).reshape(rows.shape)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardstream.errors import UsageError
 from shardstream.formats import Selection
-from shardstream.schema import Column, Schema, is_list, parse_column, pick
+from shardstream.schema import Column, Schema, dtype_text, is_list, parse_column, pick
 
 
 def select(schema: Schema, columns: Selection) -> Schema:
@@ -23,28 +23,27 @@ def select(schema: Schema, columns: Selection) -> Schema:
 
 
 def _retyped(stored: Column, text: str | None) -> Column:
+    """A type without a shape keeps the column's, and one without `?` promises that there is no null."""
     if text is None or text == stored.type_text:
         return stored
-    item, depth = stored.dtype, len(stored.shape)
+    item, shape = stored.dtype, stored.shape
     while is_list(item):
-        item, depth = item.value_type, depth + 1
-    textual = item in (pa.string(), pa.binary())
-    # These three are the `tfrecord` package's words. They name a kind of value, and leave width and shape as stored.
-    if (text == "int" and pa.types.is_integer(item)) or (text == "float" and pa.types.is_floating(item)):
-        return stored
-    if text == "byte" and textual:
-        return replace(stored, dtype=pa.binary(), shape=stored.shape or (None,) * depth)
+        item, shape = item.value_type, (*shape, None)
     wanted = parse_column(stored.name, text)
-    if text in ("int", "float"):
-        wanted = replace(wanted, shape=stored.shape or (None,) * depth, nullable=stored.nullable)
-    if item == pa.binary() and not depth and wanted.numpy is not None and wanted.shape:
+    fits = True
+    if text in ("byte", "int", "float"):  # the `tfrecord` package's words, which say nothing of nulls
+        fits = text != "float" or not pa.types.is_integer(item)
+        dtype = pa.float32() if text == "float" and item != pa.float64() else wanted.dtype
+        wanted = replace(wanted, dtype=dtype, nullable=stored.nullable)
+    if item == pa.binary() and not shape and wanted.numpy is not None and wanted.shape:
         return replace(wanted, encoding="raw")
-    if stored.encoding == "raw":  # the bytes would be taken for other numbers
-        if wanted.dtype == stored.dtype and len(wanted.shape) == depth:
-            return replace(wanted, encoding="raw")
-        if wanted.dtype == pa.binary() and not wanted.shape and depth == 1:
-            return wanted
-    elif len(wanted.shape) == depth and _convertible(item, wanted.dtype):
+    if stored.encoding == "raw" and len(shape) == 1 and wanted.dtype == pa.binary() and not wanted.shape:
+        return wanted
+    if not wanted.shape:
+        wanted = replace(wanted, shape=shape, nullable=wanted.nullable or (bool(shape) and stored.nullable))
+    if stored.encoding == "raw":
+        wanted = replace(wanted, encoding="raw" if wanted.dtype == item else f"raw:{dtype_text(item)}")
+    if fits and len(wanted.shape) == len(shape) and _convertible(item, wanted.dtype):
         return wanted
     raise UsageError(
         f"column {stored.name!r} is {stored.type_text}, and cannot be read as {text!r}. "

@@ -20,7 +20,7 @@ from shardstream.formats.caching import SharedCache
 from shardstream.formats.parquet.casting import conform, exact_times
 from shardstream.formats.parquet.footer import MAX_FOOTER_BYTES, RESTORE, Footer, decoding, open_file
 from shardstream.formats.parquet.index import Index, decode_index
-from shardstream.formats.parquet.layout import copy_plain, plain_bytes
+from shardstream.formats.parquet.layout import can_copy_plain, copy_plain, plain_bytes
 from shardstream.formats.parquet.partitions import partition_values
 from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
 from shardstream.manifest import Shard, digest
@@ -30,6 +30,12 @@ _STREAM_BATCH_BYTES = 2**20
 _STREAM_BUFFER_BYTES = 2**16
 
 Arrays = dict[str, list[pa.Array]]  # each column's values, in one or more pieces
+
+
+def name_groups(place: str, groups: Sequence[int]) -> str:
+    if len(groups) > 1:
+        return f"{place}, row groups {groups[0]} to {groups[-1]}"
+    return f"{place}, row group {groups[0]}" if groups else place
 
 
 class OpenShard:
@@ -51,7 +57,7 @@ class OpenShard:
             raise DamagedError(f"{self.place}: its row groups are not those that the manifest lists. {RESTORE}")
         self._schema = schema
         plain = self.index.plain if self.index else {}
-        self._plain = [plain[c.name] for c in schema if c.name in plain and _same_values(c, plain[c.name][1])]
+        self._plain = [plain[c.name] for c in schema if c.name in plain and can_copy_plain(plain[c.name][1], c)]
         names = {column.name for _, column in self._plain}
         self._parsed = [column for column in schema if column.name not in names]
 
@@ -97,8 +103,11 @@ class OpenShard:
 
     def confirm_unchanged(self) -> None:
         """For a shard without checksums of ours: raise if the object is not the one whose footer was read."""
-        if self._stamp is not None and self._stat() != self._stamp:
+        if self._stamp is None or self._stat() == self._stamp:
+            return
+        if not self._store.is_web:
             raise self._changed("it was modified while it was being read")
+        self._fetch_footer()  # mirrors behind one web address may stamp the same file differently
 
     def groups(self, start: int, stop: int) -> list[int]:
         """The row groups that hold records [start, stop)."""
@@ -106,7 +115,7 @@ class OpenShard:
         return [group for group in range(first - 1, last) if self.rows[group]]
 
     def where(self, groups: Sequence[int]) -> str:
-        return f"{self.place}, row group" + (f" {groups[0]}" if len(groups) == 1 else f"s {groups[0]} to {groups[-1]}")
+        return name_groups(self.place, groups)
 
     @contextmanager
     def naming(self, groups: Sequence[int]) -> Iterator[None]:
@@ -243,7 +252,3 @@ class OpenShard:
         here = segments[int(ends.searchsorted(self.starts[group], side="right"))]
         chosen = sum(self.shard.decoded.get(column.name, 0) for column in self._schema)
         return max(here.bytes / here.records * chosen / max(sum(segment.bytes for segment in segments), 1), 8.0)
-
-
-def _same_values(wanted: Column, stored: Column) -> bool:
-    return wanted.dense and (wanted.dtype, wanted.shape) == (stored.dtype, stored.shape)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -12,10 +15,13 @@ from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats import Block
 from shardstream.formats.parquet.footer import RESTORE
-from shardstream.formats.parquet.index import Index
+from shardstream.formats.parquet.index import Index, decode_index
 from shardstream.formats.parquet.reading import ParquetReader
-from shardstream.formats.parquet.shard import OpenShard
+from shardstream.formats.parquet.shard import OpenShard, name_groups
 from shardstream.manifest import Manifest, Shard
+from shardstream.storage import Store
+
+MAX_REPORTS = 100  # for one shard
 
 _PIECE_BYTES = 8 * 2**20
 _WINDOW_BYTES = 32 * 2**20
@@ -23,51 +29,61 @@ _WINDOW_BYTES = 32 * 2**20
 
 def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
     schema = catalog.manifest.schema
-    alone = Catalog(Manifest.of("parquet", schema, [shard]), catalog.data, catalog.home, catalog.held)
-    reader = ParquetReader(alone, schema)
-    try:
+    reader = ParquetReader(replace(catalog, manifest=Manifest.of("parquet", schema, [shard])), schema)
+    index: Index | None = None
+    damaged: set[int] = set()
+    reports: list[str] = []
+    with _noting(reports):
+        if shard.index:
+            index = decode_index(catalog.read_index(shard), shard.bytes, catalog.home.locate(shard.index_path))
+    with _noting(reports):
+        if index and (entry := catalog.data.stat(shard.path)) and entry.size == shard.bytes:
+            reports.extend(_check_bytes(catalog.data, shard, index, damaged))
+    with _noting(reports), closing(reader):
+        if shard.index and not index:  # page checksums can still speak for the records
+            unindexed = Manifest.of("parquet", schema, [replace(shard, index=None)])
+            reader.catalog = replace(catalog, manifest=unindexed)
         opened = reader.shard(0)
-        damaged: set[int] = set()
-        if opened.index:
-            yield from _check_bytes(catalog, opened, opened.index, damaged)
         # What our writer checksummed, it also encoded. Other files may have been damaged before they were indexed.
-        if not (opened.index and opened.index.written):
-            yield from _check_values(reader, opened, damaged)
+        if not (index and index.written):
+            reports.extend(_check_values(reader, opened, damaged))
+    yield from reports[:MAX_REPORTS]
+    if len(reports) > MAX_REPORTS:
+        yield f"{catalog.data.locate(shard.path)}: there is more damage than the {MAX_REPORTS} places listed."
+
+
+@contextmanager
+def _noting(reports: list[str]) -> Iterator[None]:
+    try:
+        yield
     except DataError as error:
-        yield str(error)
-    finally:
-        reader.close()
+        reports.append(str(error))
 
 
-def _check_bytes(catalog: Catalog, opened: OpenShard, index: Index, damaged: set[int]) -> Iterator[str]:
-    store, shard = catalog.data, opened.shard
-    spans = index.offsets[index.chunks]
+def _check_bytes(store: Store, shard: Shard, index: Index, damaged: set[int]) -> Iterator[str]:
+    """Adds the row groups that fail to `damaged`."""
+    place, spans = store.locate(shard.path), index.offsets[index.chunks]
     cuts = sorted({index.mark_from(offset) for offset in range(0, shard.bytes, _PIECE_BYTES)} | {shard.bytes})
     crc32, sound = 0, True
     for start, end in pairwise(cuts):
-        data = b""
-
-        def checked(fetched: bytes, start: int = start) -> None:
-            nonlocal data
-            data = fetched
-            if not index.matches(start, fetched):
-                raise DamagedError(f"{opened.place}: bytes from {start} fail their checksum. {RESTORE}")
-
         try:
-            store.read_checked(shard.path, start, end, checked)
+            crc32 = zlib.crc32(store.read_checked(shard.path, start, end, partial(_matching, index, start)), crc32)
         except DamagedError:
-            if not data:
-                raise
             sound = False
-            for first, last in _bad_pieces(index, start, memoryview(data)):
+            for first, last in _bad_pieces(index, start, memoryview(store.read(shard.path, start, end))):
                 groups = np.flatnonzero(((spans[..., 0] < last) & (first < spans[..., 1])).any(axis=1)).tolist()
-                if not groups or not damaged.issuperset(groups):
-                    place = opened.where(groups) if groups else opened.place
-                    yield f"{place}: bytes {first} to {last} fail their checksum. {RESTORE}"
+                in_footer = first >= shard.bytes - shard.details.get("footer", 0)  # opening the shard reports that
+                if not in_footer and not (groups and damaged.issuperset(groups)):
+                    yield f"{name_groups(place, groups)}: bytes {first} to {last} fail their checksum. {RESTORE}"
                 damaged.update(groups)
-        crc32 = zlib.crc32(data, crc32)
     if sound and shard.checksum not in (None, f"crc32:{crc32:08x}"):
-        yield f"{opened.place}: its checksum is crc32:{crc32:08x}, and the manifest has {shard.checksum}. {RESTORE}"
+        yield f"{place}: its checksum is crc32:{crc32:08x}, and the manifest has {shard.checksum}. {RESTORE}"
+
+
+def _matching(index: Index, start: int, data: bytes) -> bytes:
+    if not index.matches(start, data):
+        raise DamagedError(f"bytes from {start} fail their checksum")
+    return data
 
 
 def _bad_pieces(index: Index, start: int, data: memoryview) -> Iterator[tuple[int, int]]:
@@ -76,11 +92,12 @@ def _bad_pieces(index: Index, start: int, data: memoryview) -> Iterator[tuple[in
 
 
 def _check_values(reader: ParquetReader, opened: OpenShard, damaged: set[int]) -> Iterator[str]:
-    largest = max((segment.bytes / segment.records for segment in opened.shard.segments), default=1)
-    step = max(int(_WINDOW_BYTES / max(largest, 1)), 1)
     for group, (first, last) in enumerate(pairwise(opened.starts.tolist())):
+        if first == last or group in damaged:
+            continue
+        step = max(int(_WINDOW_BYTES / opened.record_bytes(group)), 1)
         try:
-            for start in () if group in damaged else range(first, last, step):
+            for start in range(first, last, step):
                 block = Block(0, start, min(start + step, last), streamed=last - first > step)
                 reader.window([block], np.zeros(0, np.int64)).fetch(0)
         except DataError as error:
