@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import islice
 from multiprocessing.context import get_spawning_popen
 from typing import Any
@@ -16,7 +17,7 @@ from shardstream.order.settings import Position, Shuffle, Topology, whole_number
 from shardstream.reading.lane import Lane
 from shardstream.reading.scope import Scope
 from shardstream.reading.stream import Stream, make_settings
-from shardstream.training.board import Board
+from shardstream.training.board import Board, Pass
 from shardstream.training.collate import Collate
 from shardstream.training.feed import Feed
 from shardstream.training.rank import Rank, find_rank, given_rank, refuse_accelerate
@@ -69,7 +70,8 @@ class ShardedIterableDataset(IterableDataset[Any]):
             source, settings, columns=columns, with_ids=with_ids, version=version, storage_options=storage_options
         )
         self._board = Board()
-        self._progress = [0]  # the records that this process's own pass has yielded
+        self._progress: _Progress | None = None  # of the pass that this process itself is reading
+        self._restored: _Progress | None = None  # in a StatefulDataLoader's worker, where its next pass starts
         if settings.drop_last:
             self._stream.rank_records(
                 0, Topology((self._given_rank or Rank(0, 1)).world_size, 1, self._batch_size or 1)
@@ -117,9 +119,9 @@ class ShardedIterableDataset(IterableDataset[Any]):
             )
         rank, topology = self._place(workers)
         self._stream.rank_records(rank, topology)
-        start = self._board.begin().on(topology)
-        self._progress = [0]
-        return _Records(Feed(self._stream, self.transform), start, rank, worker, self._progress)
+        begun = _Progress(self._board.begin().on(topology))
+        self._progress, self._restored = self._restored or begun, None
+        return _read(Feed(self._stream, self.transform), self._progress, rank, worker)
 
     def state_dict(self, steps: int | None = None, *, num_workers: int | None = None) -> dict[str, Any]:
         """A checkpoint for a stock or wrapped loader. StreamLoader has its own.
@@ -128,34 +130,49 @@ class ShardedIterableDataset(IterableDataset[Any]):
         that, as workers and wrappers read ahead. `num_workers` is needed only if no pass has begun on this object.
         """
         last, upcoming = self._board.last_pass(), self._board.peek()
-        same_epoch = last and steps and upcoming == Position(last.start.epoch)  # set_epoch was repeated in mid-pass
-        running = last if last and (last.current or same_epoch or get_worker_info()) else None
         if steps is None:
-            steps = self._steps_unasked(running.workers if running else 0)
+            running = get_worker_info() or (last and last.current)
+            return self._state_of_own_pass(last) if running else self._stream.checkpoints.save(upcoming)
+        steps = whole_number("steps", steps)
+        repeated = last and steps and upcoming == Position(last.start.epoch)  # set_epoch came again in mid-pass
+        start = last.start if last and (last.current or repeated) else upcoming
         if num_workers is None and last is None and steps:
             warnings.warn("no pass has begun, so state_dict assumes num_workers=0. Pass num_workers=.", stacklevel=2)
         workers = (last.workers if last else 0) if num_workers is None else whole_number("num_workers", num_workers)
-        position = (running.start if running else upcoming).on(self._place(workers)[1])
-        longest = self._stream.plan(position).steps_left(0)
-        if whole_number("steps", steps) > longest:
+        start = start.on(self._place(workers)[1])
+        if steps > (longest := self._stream.plan(start).steps_left(0)):
             raise UsageError(
                 f"steps is {steps}, but this pass has only {longest} batches. Count the batches taken since the "
                 "loader's iter(): not those of earlier epochs, nor those from before a resume."
             )
-        return self._stream.checkpoints.save(position.after(int(steps)))
+        return self._stream.checkpoints.save(start.after(steps))
 
-    def _steps_unasked(self, workers: int) -> int:
-        if get_worker_info():  # StatefulDataLoader asks each worker, and the iterator's own state gives the place
-            return 0
-        if workers:
-            raise UsageError("workers read ahead, so pass the batches that the loop has taken: state_dict(steps=n).")
-        last = self._board.last_pass()
-        return -(-self._progress[0] // (self._batch_size or 1)) if last and last.current else 0
+    def _state_of_own_pass(self, last: Pass | None) -> dict[str, Any]:
+        """What torchdata's StatefulDataLoader asks for, in each process that reads."""
+        progress, save = self._progress, self._stream.checkpoints.save
+        if worker := get_worker_info():
+            progress = progress or _Progress(self._board.peek().on(self._place(worker.num_workers)[1]))
+            return save(progress.start) | {"lane": [*progress.start.topology, progress.records]}
+        if progress is None or last is None or last.workers or last.start.epoch != progress.start.epoch:
+            raise UsageError(
+                "the loader reads ahead, so pass the batches that the loop has taken: state_dict(steps=n)."
+            )
+        state = save(progress.start.after(-(-progress.records // progress.start.topology.batch_size)))
+        return state | {"finished": True} if progress.finished else state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass start where the checkpoint was taken, on any number of ranks and workers."""
         position = self._stream.checkpoints.load(state)
-        if not get_worker_info():  # there the caller is StatefulDataLoader, which restores the iterator next
+        if "lane" in state:
+            worker = get_worker_info()
+            topology = self._place(worker.num_workers if worker else 0)[1]
+            if worker is None or not isinstance(state["lane"], list) or state["lane"][:-1] != list(topology):
+                raise CheckpointError(
+                    f"the checkpoint's lane is {state['lane']} (ranks, workers, batch size, records), which only the "
+                    "same worker on the same topology can resume. StreamLoader and state_dict(steps=n) have no such limit."
+                )
+            self._restored = _Progress(position.on(topology), whole_number("lane", state["lane"][-1]))
+        elif not (state.get("finished") and self.epoch > position.epoch):  # torchdata loads after the loop's set_epoch
             self._board.post(position)
 
     @property
@@ -171,42 +188,23 @@ class ShardedIterableDataset(IterableDataset[Any]):
         return self.__dict__ | {"_carried_rank": self._rank if get_spawning_popen() else None}
 
 
-class _Records(Iterator[Any]):
-    """One worker's records in one pass. Its state is for torchdata's StatefulDataLoader."""
+@dataclass
+class _Progress:
+    """How far one worker has come in one pass."""
 
-    def __init__(self, feed: Feed, start: Position, rank: int, worker: int, progress: list[int]) -> None:
-        self._feed, self._start, self._rank, self._worker, self._progress = feed, start, rank, worker, progress
-        self._records: Iterator[Any] | None = None
-
-    def __next__(self) -> Any:
-        if self._records is None:
-            self._records = _read(self._feed, self._start, self._rank, self._worker, self._progress[0])
-        record = next(self._records)
-        self._progress[0] += 1
-        return record
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "start": self._feed.stream.checkpoints.save(self._start),
-            "topology": list(self._start.topology),
-            "records": self._progress[0],
-        }
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        topology = self._start.topology
-        if list(state["topology"]) != list(topology):
-            raise CheckpointError(
-                f"the checkpoint's topology (ranks, workers, batch size) is {list(state['topology'])}, but this run's "
-                f"is {list(topology)}. StatefulDataLoader cannot change it; StreamLoader and state_dict(steps=n) can."
-            )
-        self._start = self._feed.stream.checkpoints.load(state["start"]).on(topology)
-        self._progress[0], self._records = whole_number("records", state["records"]), None
+    start: Position
+    records: int = 0
+    finished: bool = False
 
 
-def _read(feed: Feed, start: Position, rank: int, worker: int, done: int) -> Iterator[Any]:
+def _read(feed: Feed, progress: _Progress, rank: int, worker: int) -> Iterator[Any]:
+    start = progress.start
     _, workers, batch_size = start.topology
     lane = (start.steps + worker) % workers  # a DataLoader always asks worker 0 first
-    plan = feed.stream.plan(start.after(done // batch_size * workers))
+    plan = feed.stream.plan(start.after(progress.records // batch_size * workers))
     with Scope() as scope:
         records = feed.records(Lane(feed.stream, plan, rank, lane, scope), plan, rank, lane)
-        yield from islice(records, done % batch_size, None)
+        for record in islice(records, progress.records % batch_size, None):
+            progress.records += 1
+            yield record
+    progress.finished = True
