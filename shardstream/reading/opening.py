@@ -34,9 +34,11 @@ MAX_SCAN_BYTES_REMOTE = 256 * 2**20
 
 
 def open_catalog(
-    source: Source | Files, *, version: int | None = None, storage_options: Mapping[str, Any] | None = None
+    source: Source | Files | Catalog, *, version: int | None = None, storage_options: Mapping[str, Any] | None = None
 ) -> Catalog:
     """Pin `source`: a dataset's folder; a file, folder, glob, brace pattern or list of shards; or `Files`."""
+    if isinstance(source, Catalog):  # shardstream.compat opens its own, with text indexes from anywhere
+        return source
     if version is not None and (isinstance(version, bool) or not isinstance(version, int) or version < 0):
         raise UsageError(f"version={version!r} is not a version. Versions are whole numbers that count from 1.")
     if not isinstance(source, (str, os.PathLike, Sequence)) or isinstance(source, bytes):

@@ -56,9 +56,9 @@ class Board:
     def __reduce__(self) -> tuple[Callable[..., Board], tuple[Any, ...]]:
         """A process that is being started shares the board. Any other copy gets one of its own."""
         if get_spawning_popen() is None:
-            return Board, (self.peek(), self.revision)
+            return type(self), (self.peek(), self.revision)
         self._claim()
-        return _shared, (reduction.DupFd(self._fd), self._owner, self._position, self.revision)
+        return _shared, (type(self), reduction.DupFd(self._fd), self._owner, self._position, self.revision)
 
     def peek(self) -> Position:
         """Where the next pass would start."""
@@ -133,6 +133,16 @@ class Board:
                 fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
+class AdvancingBoard(Board):
+    """Once a post has served its pass, each further pass reads the next epoch."""
+
+    @staticmethod
+    def _unless_used(state: dict[str, Any], position: Position, revision: int) -> Position:
+        if state["used"] < revision:
+            return position
+        return Position(Position.from_json(state["passes"][-1]["start"]).epoch + 1)
+
+
 def _add_pass(state: dict[str, Any], key: list[Any], start: Position, revision: int) -> dict[str, Any]:
     begun = {"key": key, "joined": [], "start": start.to_json(), "revision": revision}
     state["passes"] = [*state["passes"][1 - _PASSES_KEPT :], begun]
@@ -145,8 +155,8 @@ def _unnamed_file() -> int:
         return os.dup(file.fileno())
 
 
-def _shared(fd: Any, owner: int, position: Position, revision: int) -> Board:
-    board = Board.__new__(Board)
+def _shared(kind: type[Board], fd: Any, owner: int, position: Position, revision: int) -> Board:
+    board = kind.__new__(kind)
     board._attach(fd.detach(), owner, position, revision)
     return board
 

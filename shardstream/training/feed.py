@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -49,7 +50,8 @@ class Feed:
             if self.transform is None:
                 yield from batch.records()
                 continue
-            with seeded(key):
+            # Seeding costs more than shardstream.compat's parser, which says when it draws no random numbers.
+            with seeded(key) if getattr(self.transform, "may_be_random", True) else nullcontext():
                 values = self.transformed(batch)
             yield from values
 

@@ -120,6 +120,21 @@ def test_narrower_shards_are_widened_exactly(tmp_path, codec, narrow, first, wid
     assert exact(found["x"]) == exact(to_values(whole.take(order), column))
 
 
+@pytest.mark.parametrize(
+    ("narrow", "values", "wide", "expected"),
+    [
+        ("int64", [5], "uint64", np.array([5], np.uint64)),
+        ("null[0]", [[]], "uint8[?,?,3]", [np.empty((0, 0, 3), np.uint8)]),
+        ("null[2,0]", [[[], []]], "float32[2,?,3]", [np.empty((2, 0, 3), np.float32)]),
+        ("null[2,0]", [[[], []]], "string[?,?,?]", [[[], []]]),
+        (pa.struct([]), [{}], pa.struct([("a", pa.int8())]), [{"a": None}]),
+    ],
+)
+def test_the_widenings_that_only_inference_makes(tmp_path, narrow, values, wide, expected):
+    described = write(tmp_path, "a", (column_of(narrow),), {"x": values})
+    assert exact(read(catalog_of(tmp_path, (column_of(wide),), [described]))["x"]) == exact(expected)
+
+
 def test_a_column_that_a_shard_lacks_is_null_there(tmp_path):
     a, b = parse_column("a", "int64"), parse_column("b", "float32[2]")
     described = [write(tmp_path, "0", (a,), {"a": [1]}), write(tmp_path, "1", (b, a), {"a": [2], "b": [[3, 4]]})]
@@ -140,7 +155,7 @@ def test_a_column_that_a_shard_lacks_is_null_there(tmp_path):
         ("bytes", [b"\x01\0\x02\0", b""], "uint16[?]", [np.array([1, 2], np.uint16), np.array([], np.uint16)]),
         ("bytes", ["é".encode()], "string", ["é"]),
         ("string[1]", [["é"]], "byte", [["é".encode()]]),
-        ("int8?", [3, None], "int", [np.int64(3), None]),
+        ("int8?", [3, None], "int", [np.int8(3), None]),
         ("float32", [0.5], "float", np.array([0.5], np.float32)),
         ("date32", [7], "int", np.array([7])),
     ],

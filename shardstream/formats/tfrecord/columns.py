@@ -36,7 +36,8 @@ class ColumnReader:
         self._single = self._kind in (Kind.BYTES, Kind.TEXT) and layout.is_string(wanted.dtype) and not wanted.shape
         self.dense = wanted.dense and self._section == Section.CONTEXT and self._kind not in (Kind.BYTES, Kind.TEXT)
         self.slots = [self._slot()]
-        if layout.has_shape_feature(stored) and (len(wanted.shape) == len(stored.shape) or _is_nested(wanted)):
+        reshaped = len(wanted.shape) != len(stored.shape) and not pa.types.is_null(self._element)
+        if layout.has_shape_feature(stored) and (_is_nested(wanted) or not reshaped):
             key = layout.key_of(stored) + layout.SHAPE_SUFFIX.encode()
             self.slots.append(Slot(key, Section.CONTEXT, Kind.INTS, 8, 0, 2**31 - 1))
 
@@ -139,6 +140,9 @@ class ColumnReader:
         if not np.array_equal(ranks[ranks >= 0], np.full(len(counts), rank)):
             raise self.misfit("an array without its shape")
         shapes = np.frombuffer(shape[2], np.int64).reshape(-1, rank)
+        shapes = np.pad(
+            shapes, [(0, 0), (0, max(0, len(self.wanted.shape) - rank))]
+        )  # inside lists that were all empty
         lists = shapes.cumprod(axis=1, dtype=float)
         wrong = (lists[:, -1] != counts) | (lists.max(axis=1) > np.maximum(counts, MAX_EMPTY_LISTS))
         for depth, size in enumerate(self.wanted.shape):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
@@ -27,11 +28,24 @@ SAMPLES, SAMPLE_BYTES = 3, 64 * 2**10  # the start, middle and end of a shard; a
 def describe(store: Store, entry: Entry, *, thorough: bool, text_index: bool = False) -> Description:
     """A compressed file gets no text index, because it has no offsets to list."""
     compression = detect_compression(store, entry)
-    may_sample = not thorough and not text_index and compression == "none" and entry.size > SAMPLES * SAMPLE_BYTES
+    may_sample = not thorough and not text_index and _worth_sampling(entry, compression)
     if may_sample and (beside := find_text_index(store, entry)) is not None:
         with suppress(StaleIndex):
-            return _from_text_index(store, entry, beside)
+            return _from_text_index(store, entry, read_ends(store, beside))
     return _from_scan(store, entry, compression, text_index and compression == "none")
+
+
+def describe_with(store: Store, entry: Entry, index_store: Store, text_index: Entry) -> Description:
+    """As a quick `describe`, with a text index that lies anywhere."""
+    compression = detect_compression(store, entry)
+    if _worth_sampling(entry, compression):
+        with suppress(StaleIndex):
+            return _from_text_index(store, entry, read_ends(index_store, text_index))
+    return _from_scan(store, entry, compression, False)
+
+
+def _worth_sampling(entry: Entry, compression: str) -> bool:
+    return compression == "none" and entry.size > SAMPLES * SAMPLE_BYTES
 
 
 def _from_scan(store: Store, entry: Entry, compression: str, text_index: bool) -> Description:
@@ -50,9 +64,9 @@ def _from_scan(store: Store, entry: Entry, compression: str, text_index: bool) -
     return Description(shard, files, survey.findings())
 
 
-def _from_text_index(store: Store, entry: Entry, beside: Entry) -> Description:
+def _from_text_index(store: Store, entry: Entry, pieces: Iterable[np.ndarray]) -> Description:
     builder, survey = IndexBuilder(), Survey(store.locate(entry.path))
-    for ends in read_ends(store, beside):
+    for ends in pieces:
         builder.add(ends, np.zeros(len(ends), np.uint32))
     if builder.bytes != entry.size:
         raise StaleIndex

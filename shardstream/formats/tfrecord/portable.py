@@ -14,6 +14,7 @@ from typing import Any
 import crc32c
 import numpy as np
 from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
 
 from shardstream.formats.tfrecord.codec import (
     ENCODING_ROOM,
@@ -105,15 +106,25 @@ def _payload(chunk: Buffer, offset: int) -> bytes:
     return bytes(rest[HEADER_BYTES : HEADER_BYTES + size])
 
 
-def _features(payload: bytes) -> dict[tuple[int, bytes], Any]:
-    """Each Feature and FeatureList, by section and key."""
+def parse_record(payload: bytes, *, thorough: bool = True) -> Any:
+    """A SequenceExample message, or None. Protobuf alone would accept other messages, and hide their fields.
+
+    Unless `thorough`, only the outermost message is searched for such fields.
+    """
     try:
         record = _messages().SequenceExample.FromString(payload)
-    except (DecodeError, UnicodeDecodeError) as error:
-        raise _Refused(Fault.MALFORMED) from error
+    except (DecodeError, UnicodeDecodeError):
+        return None
+    if not thorough:
+        return None if len(UnknownFieldSet(record)) else record
     size = record.ByteSize()
     record.DiscardUnknownFields()
-    if record.ByteSize() != size:
+    return record if record.ByteSize() == size else None
+
+
+def _features(payload: bytes) -> dict[tuple[int, bytes], Any]:
+    """Each Feature and FeatureList, by section and key."""
+    if (record := parse_record(payload)) is None:
         raise _Refused(Fault.MALFORMED)
     maps = {Section.CONTEXT: record.context.feature, Section.SEQUENCE: record.feature_lists.feature_list}
     return {(section, key.encode()): found[key] for section, found in maps.items() for key in found}

@@ -45,7 +45,7 @@ def _typed(column: Column, text: str | None) -> Column:
 
 
 def _by_kind(column: Column, kind: str) -> Column | None:
-    """`tfrecord`'s names for the three kinds of feature. They keep the column's shape and nulls."""
+    """`tfrecord`'s names for the three kinds of feature. They keep the column's width, shape and nulls."""
     element = layout.element_of(column)
     numbers = layout.numbers_of(element)
     if kind == "byte":
@@ -53,10 +53,13 @@ def _by_kind(column: Column, kind: str) -> Column | None:
             return replace(column, dtype=pa.binary(), shape=())
         fits, dtype = layout.is_string(element), pa.binary()
     elif kind == "int":
-        fits, dtype = numbers is not None and numbers.kind != "f", pa.int64()
+        fits, dtype = (
+            numbers is not None and numbers.kind != "f",
+            element if pa.types.is_integer(element) else pa.int64(),
+        )
     else:
         fits = numbers is not None and numbers.kind == "f"
-        dtype = pa.float64() if element == pa.float64() else pa.float32()
+        dtype = element if fits else pa.float32()
     return _with_element(column, dtype) if fits or pa.types.is_null(element) else None
 
 
@@ -73,7 +76,7 @@ def _by_type(column: Column, text: str) -> Column | None:
     wanted = (
         replace(column, dtype=asked.dtype, shape=asked.shape) if asked.shape else _with_element(column, asked.dtype)
     )
-    wanted = replace(wanted, nullable=asked.nullable or (column.nullable and not asked.shape))
+    wanted = replace(wanted, nullable=asked.nullable)
     section = layout.section_of(column)
     if section == Section.SEQUENCE:
         shaped = len(wanted.shape) <= 2

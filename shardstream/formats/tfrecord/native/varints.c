@@ -40,21 +40,29 @@ size_t (*take_short_varints)(Cursor *, uint8_t *, size_t) = by_words;
 #if defined(X86_DISPATCH) && (__GNUC__ >= 9 || __clang_major__ >= 9)
 #include <immintrin.h>
 
-__attribute__((target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi2,popcnt")))
-static size_t by_vectors(Cursor *c, uint8_t *out, size_t room) {
+#define VECTORS __attribute__((target("avx512f,avx512bw,avx512vbmi,avx512vbmi2,bmi2,popcnt")))
+
+VECTORS INLINE __m512i load_window(Cursor c) {
+    if (LIKELY(remaining(c) >= 64)) return _mm512_loadu_si512(c.at);
+    return _mm512_maskz_loadu_epi8((1ull << remaining(c)) - 1, c.at);
+}
+
+VECTORS static size_t by_vectors(Cursor *c, uint8_t *out, size_t room) {
     const __m512i lanes = _mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0);
     const __m512i lane_of_byte = _mm512_mullo_epi32(lanes, _mm512_set1_epi32(0x01010101));
     const __m512i byte_in_lane = _mm512_set1_epi32(0x03020100);
     const __m512i positions = _mm512_add_epi8(_mm512_slli_epi32(lane_of_byte, 2), byte_in_lane);
     Cursor rest = *c;
     size_t count = 0;
-    /* The window moves by a constant, so that a load need not wait for the one before. `skip` bytes of it are done. */
+    /* The window moves by a constant, and `skip` bytes of it are done already. So the next one can be loaded ahead of
+     * this one's stores, which it would otherwise wait for: that halves the time on AMD Zen. */
     unsigned skip = 0;
+    __m512i next = load_window(rest);
     while (count < room) {
         uint64_t inside = remaining(rest) >= 64 ? ~0ull : (1ull << remaining(rest)) - 1;
         if (remaining(rest) > AHEAD) PREFETCH(rest.at + AHEAD);
-        /* A masked load in every round makes the whole loop nearly three times slower on AMD Zen. */
-        __m512i bytes = LIKELY(!~inside) ? _mm512_loadu_si512(rest.at) : _mm512_maskz_loadu_epi8(inside, rest.at);
+        __m512i bytes = next;
+        if (!~inside) next = load_window((Cursor){rest.at + 60, rest.end});
         uint64_t continued = _mm512_movepi8_mask(bytes), ends = (~continued & inside) >> skip << skip;
         if (!ends || has_long_varint(continued)) break;
         if (room - count < 64) ends = _pdep_u64((1ull << (room - count)) - 1, ends);
@@ -73,7 +81,7 @@ static size_t by_vectors(Cursor *c, uint8_t *out, size_t room) {
             which = _mm512_add_epi8(which, _mm512_set1_epi8(16));
         }
         count += found;
-        if ((skip = highest_bit(ends) + 1) < 60) break;
+        if ((skip = highest_bit(ends) + 1) < 60 || ~inside) break;
         rest.at += 60;
         skip -= 60;
     }
