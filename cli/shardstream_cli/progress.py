@@ -40,11 +40,16 @@ class ProgressDisplay:
             if self._pending:
                 note(self._pending)
             self._label, self._started, self._printed, self._first = label, now, float("-inf"), (done, count)
+        if not total:  # a stage of unknown length
+            if self._printed < self._started:
+                note(f"{label} ...")
+                self._printed, self._pending = now, ""
+            return
         parts = [detail, f"{count:,} {self._unit}"]
         if (elapsed := now - self._started) > 0 and done > self._first[0]:
             left = timedelta(seconds=round(max(total - done, 0) * elapsed / (done - self._first[0])))
             parts += [f"{(count - self._first[1]) / elapsed:,.0f} {self._unit}/s", f"{left} left"]
-        share, text = min(done / total, 1.0) if total else 1.0, ", ".join(filter(None, parts))
+        share, text = min(done / total, 1.0), ", ".join(filter(None, parts))
         if sys.stderr.isatty() or self._bar is not None:
             self._draw(label, share, text)
             return

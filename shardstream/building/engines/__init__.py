@@ -1,1 +1,46 @@
 """Engines decide where tasks run, and nothing else."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from shardstream.building.engines.array import find_share
+from shardstream.building.engines.local import InProcess, Processes, usable_cpus
+from shardstream.building.engines.ray_cluster import import_ray
+from shardstream.building.jobs import Engine, Job
+from shardstream.building.settings import whole_number
+from shardstream.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a run's tasks go."""
+
+    engine: str
+    workers: int | None
+    address: str | None
+    share: tuple[int, int]  # this machine's index, and the number of machines
+
+    @classmethod
+    def checked(
+        cls, engine: str, workers: int | None, address: str | None, task_index: int | None, task_count: int | None
+    ) -> Placement:
+        if engine not in ("local", "ray"):
+            raise UsageError(f"{engine!r} is not an engine. Choose local or ray; for an array job, give --task-count.")
+        if engine == "ray":
+            if task_index is not None or task_count is not None:
+                raise UsageError("--task-index and --task-count are for array jobs. Leave them out with --engine ray.")
+            import_ray()
+        elif address is not None:
+            raise UsageError("--address names a Ray cluster. Add --engine ray.")
+        workers = None if workers is None else whole_number(workers, "--workers", 1)
+        return cls(engine, workers, address, find_share(task_index, task_count))
+
+    def start(self, job: Job, *, light: bool = False) -> Engine:
+        """Nothing starts before the first task. A `light` job takes less time than starting a process does."""
+        if self.engine == "ray":
+            from shardstream.building.engines.ray_tasks import RayTasks
+
+            return RayTasks(job, self.address, self.workers)
+        workers = self.workers or (1 if light else usable_cpus())
+        return InProcess(job) if workers == 1 else Processes(job, workers)

@@ -54,10 +54,10 @@ def _start(ray: ModuleType, address: str, num_cpus: int | None) -> None:
     with ExitStack() as stack:
         options: dict[str, Any] = {}
         if address == "local":
-            stack.enter_context(_on_loopback())
+            stack.enter_context(on_loopback())
             options = {"num_cpus": num_cpus, "include_dashboard": False}
         elif address != "auto":
-            _check_reachable(address)
+            check_reachable(address)
         stack.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.ERROR, **options)
@@ -66,7 +66,7 @@ def _start(ray: ModuleType, address: str, num_cpus: int | None) -> None:
         _started.push(stack.pop_all())
 
 
-def _check_reachable(address: str) -> None:
+def check_reachable(address: str) -> None:
     """Ray itself tries a wrong address for many minutes."""
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
@@ -86,7 +86,7 @@ def _check_reachable(address: str) -> None:
 
 
 @contextmanager
-def _on_loopback() -> Iterator[None]:
+def on_loopback() -> Iterator[None]:
     """Ray swaps 127.0.0.1 for a public address unless its multi-node mode is off, which it reads when imported."""
     from ray._private import ray_constants
 

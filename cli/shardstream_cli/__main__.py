@@ -1,0 +1,3 @@
+from shardstream_cli.main import main
+
+main()

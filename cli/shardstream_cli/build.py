@@ -1,0 +1,75 @@
+"""`shardstream build`."""
+
+import dataclasses
+import inspect
+from typing import Annotated, Any
+
+import typer
+
+from shardstream.building.sources.options import SourceOptions
+from shardstream_cli.common import JsonFlag, StorageFlags, storage_options
+from shardstream_cli.running import Address, EngineName, TaskCount, TaskIndex, Workers, run
+
+
+def _option(help: str, metavar: str | None = None) -> Any:
+    return typer.Option(help=help, metavar=metavar)
+
+
+def _flag(name: str, help: str) -> Any:
+    return typer.Option(f"--{name.replace('_', '-')}", help=help)
+
+
+def command(
+    source: Annotated[list[str], typer.Argument(help="Files, a folder, a glob, or file.py:fn that returns a dataset.")],
+    out: Annotated[str, typer.Argument(help="A new folder: local, gs:// or s3://.")],
+    *,
+    format: Annotated[str, _option("The shards' format.", "tfrecord|parquet")] = "tfrecord",
+    transform: Annotated[
+        str | None, _option("A function or class: a record in; a record, None or many out.", "FILE.py:NAME")
+    ] = None,
+    batch_transform: Annotated[str | None, _option("The same, for Arrow batches.", "FILE.py:NAME")] = None,
+    schema: Annotated[str | None, _option("The output's types, as in id:int64,x:float32[3], or a JSON file.")] = None,
+    shard_size: Annotated[str, _option("The size to aim each shard at.", "SIZE")] = "256MB",
+    compression: Annotated[
+        str | None, _option("TFRecord: gzip, zlib. Parquet: zstd, snappy, lz4, gzip, brotli. Default: none.")
+    ] = None,
+    raw_arrays: Annotated[
+        bool, _flag("raw_arrays", "Store arrays as bytes: faster, but opaque to other tools.")
+    ] = False,
+    text_index: Annotated[bool, _flag("text_index", "Also write the index that DALI and `tfrecord` read.")] = False,
+    shuffle: Annotated[bool, _flag("shuffle", "Write the records in random order.")] = False,
+    seed: Annotated[int, _option("The seed of --shuffle.", "N")] = 0,
+    append: Annotated[bool, _flag("append", "Add to the dataset in OUT, as a new version.")] = False,
+    max_errors: Annotated[int, _option("Skip up to this many bad inputs in the whole build.", "N")] = 0,
+    restart: Annotated[bool, _flag("restart", "Discard an unfinished build whose settings or input differ.")] = False,
+    dry_run: Annotated[bool, _flag("dry_run", "Print the plan, and write nothing.")] = False,
+    workers: Workers = None,
+    engine: EngineName = "local",
+    address: Address = None,
+    task_index: TaskIndex = None,
+    task_count: TaskCount = None,
+    task_size: Annotated[str | None, _option("Input for each task. Lower it for a slow transform.", "SIZE")] = None,
+    storage_option: StorageFlags = None,
+    as_json: JsonFlag = False,
+    **source_options: Any,
+) -> None:
+    """Write SOURCE as a dataset of shards in OUT. After any failure, run the same command again."""
+    arguments = dict(locals())
+    for name in ("source", "storage_option", "as_json", "source_options"):
+        del arguments[name]
+    from shardstream.building.api import build
+
+    run(build, source, as_json, **arguments, **source_options, storage_options=storage_options(storage_option))
+
+
+def _source_flag(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    kind = bool if isinstance(field.default, bool) else int | None if "int" in str(field.type) else str | None
+    annotation = Annotated[kind, _flag(field.name, field.metadata["help"])]  # type: ignore[valid-type]
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+
+
+# Typer reads the signature, in which a flag for each field of SourceOptions takes the place of **source_options.
+_parameters = [*inspect.signature(command).parameters.values()][:-1]
+_parameters += map(_source_flag, dataclasses.fields(SourceOptions))
+command.__signature__ = inspect.Signature(_parameters)  # type: ignore[attr-defined]
+command.__annotations__ = {parameter.name: parameter.annotation for parameter in _parameters}

@@ -1,0 +1,186 @@
+"""Decide what a run does with what it finds in OUT: start, resume, find the work done, or refuse."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from shardstream.building.commit import another_dataset, check_appendable, published_builds
+from shardstream.building.lease import planning_turn
+from shardstream.building.plan import (
+    FIRST_KEY,
+    INDEX_KEY,
+    PLANS,
+    WORK,
+    BuildId,
+    Draft,
+    Pages,
+    Plan,
+    newest_plan,
+    plan_path,
+    publish_plan,
+    read_plan,
+)
+from shardstream.building.receipts import Ledger
+from shardstream.building.settings import differences
+from shardstream.building.shards import SHARD_NAME
+from shardstream.building.sources import Piece
+from shardstream.errors import BuildError, UsageError
+from shardstream.manifest import META_DIR, Manifest
+from shardstream.storage import Entry, Store
+
+_RESTART = "add --restart to discard its finished tasks and start over"
+
+
+def check_writable(store: Store) -> None:
+    if store.is_web:
+        raise UsageError(f"{store.url} is read-only. Write to a local folder, gs:// or s3://.")
+    if store.is_local and os.path.lexists(store.url) and not os.path.isdir(store.url):
+        raise BuildError(
+            f"{store.url} is a file, and a dataset is a folder. The file is untouched. Choose another path."
+        )
+
+
+def check_no_foreign_files(store: Store) -> None:
+    """A new dataset needs a folder to itself. Hidden files do not count, nor do those of unfinished builds."""
+    makers: dict[str, str] = {}
+    for path, *_ in store.walk():
+        if not path.startswith((f"{META_DIR}/", ".")):
+            if not (found := SHARD_NAME.match(path)):
+                raise _occupied(store, path)
+            makers[f"{found['key']}-{found['generation']}"] = path
+    for maker, path in makers.items():
+        # Shards with no trace of their build are a copy of some dataset, which cleaning up would delete.
+        if store.stat(f"{PLANS}/{maker}.json") is None and not any(store.walk(WORK, stem=f"{maker}-")):
+            raise _occupied(store, path)
+
+
+def _occupied(store: Store, path: str) -> BuildError:
+    return BuildError(
+        f"{store.url} is not empty: it holds {path}, which is not part of a build there. Nothing was changed. Choose "
+        "an empty or new folder."
+    )
+
+
+def _files(tasks: Iterable[Sequence[Sequence[Any]]]) -> set[Entry]:
+    return {Piece(*piece).entry for pieces in tasks for piece in pieces}
+
+
+@dataclass
+class Request:
+    """One run's wish. `list_source` is called at most once, and by a machine of an array job only if it must."""
+
+    store: Store
+    key: str
+    settings: Mapping[str, Any]
+    list_source: Callable[[], Draft]
+    restart: bool = False
+    one_of_many: bool = False
+    dry_run: bool = False
+    on_wait: Callable[[], None] = lambda: None
+
+    @cached_property
+    def draft(self) -> Draft:
+        return self.list_source()
+
+    def finished(self, manifest: Manifest | None) -> BuildId | None:
+        """The published build that has done this already. Raises if the dataset cannot take this one."""
+        if manifest is None:
+            return None
+        if self.key != FIRST_KEY:
+            check_appendable(self.store, manifest, self.settings["format"])
+        id, entry = next(reversed(published_builds(manifest, self.key).items()), (None, {}))
+        changes = differences(entry.get("settings", {}), self.settings)
+        if self.key == FIRST_KEY:
+            if id is None or not id.generation:
+                raise another_dataset(self.store, manifest)
+            if changes:
+                raise another_dataset(self.store, manifest, f", built with other settings: {changes}")
+            if not self.one_of_many and entry["input"] != self.draft.fingerprint:
+                raise another_dataset(self.store, manifest, ", built before the source last changed")
+            return id
+        if id is None or self.store.stat(plan_path(self.key, id.generation + 1)):
+            return None
+        if not changes and entry["input"] == self.draft.fingerprint:
+            return id
+        if not self.restart:
+            self._check_all_new(id, entry, changes)
+        return None
+
+    def _check_all_new(self, id: BuildId, entry: Mapping[str, Any], changes: str) -> None:
+        earlier = Pages(self.store, read_plan(self.store, id.key, id.generation))
+        # A file that was only copied again has a new stamp, so stamps do not count here.
+        repeated = {file[:2] for file in _files(self.draft.tasks)} & {file[:2] for file in _files(earlier)}
+        if repeated:
+            raise BuildError(
+                f"version {entry['version']} of {self.store.url} already added {len(repeated):,} of these inputs, "
+                f"such as {min(repeated)[0]}, and since then {changes or 'the source has changed'}. Nothing was added. "
+                "Name only the new inputs, or add --restart to append all of them again."
+            )
+
+    def plan(self, manifest: Manifest | None) -> Plan:
+        """The stored plan to work on; in a dry run, the one that would be stored."""
+        after = max((id.generation for id in published_builds(manifest, self.key)), default=0)
+        plan = newest_plan(self.store, self.key, after)
+        if plan is not None and self._resumes(plan):
+            return plan
+        if plan is None and manifest is None and self.key != INDEX_KEY:
+            check_no_foreign_files(self.store)
+        id = BuildId.new(self.key, (plan.id.generation if plan else after) + 1)
+        if self.dry_run:
+            return self._new_plan(id, after, manifest)
+        turn: AbstractContextManager[bool] = nullcontext(True)
+        if self.one_of_many:
+            turn = planning_turn(self.store, id.key, id.generation, self.on_wait)
+        with turn as ours:
+            if ours:
+                plan = publish_plan(self.store, self._new_plan(id, after, manifest), self.draft)
+            else:
+                plan = read_plan(self.store, id.key, id.generation)
+        if changes := differences(plan.settings, self.settings):
+            raise BuildError(
+                f"another run has just started a build in {self.store.url} with other settings: {changes}."
+            )
+        return plan
+
+    def _new_plan(self, id: BuildId, after: int, manifest: Manifest | None) -> Plan:
+        known = (
+            next((entry["classes"] for entry in manifest.history if entry.get("classes")), None) if manifest else None
+        )
+        classes = self.draft.source.get("classes")
+        if known and classes and known[: len(classes)] != list(classes[: len(known)]):
+            raise BuildError(
+                f"the labels of {self.store.url} count the classes {', '.join(known[:10])}{', ...' * (len(known) > 10)}"
+                ", and this source's folders would number them differently. List the dataset's classes in order, and "
+                "then any new ones, with --classes."
+            )
+        return Plan.of(self.draft, id, after, self.settings)
+
+    def _resumes(self, plan: Plan) -> bool:
+        """Whether to go on with an unfinished plan. False supersedes it, where that loses nothing or was asked for."""
+        ledger = Ledger(self.store, plan.id)
+        changes = differences(plan.settings, self.settings)
+        if not changes:
+            # After a failure, someone may have mended an input.
+            trusted = self.one_of_many and not self.restart and not ledger.failed()
+            if trusted or plan.fingerprint == self.draft.fingerprint:
+                return True
+        if self.restart or self.key == INDEX_KEY or not ledger.holds_records():
+            return False
+        if changes:
+            raise BuildError(
+                f"{self.store.url} holds an unfinished build with other settings: {changes}. Run it as it was to "
+                f"finish it, or {_RESTART}."
+            )
+        planned, listed = _files(Pages(self.store, plan)), _files(self.draft.tasks)
+        if planned < listed:
+            return True  # the source has only grown, and the plan's listing stands
+        which = f" ({min(planned - listed)[0]}, for one)" if planned - listed else ""
+        raise BuildError(
+            f"the source has changed{which} since the unfinished build in {self.store.url} was planned. Restore it to "
+            f"finish that build, or {_RESTART}."
+        )

@@ -1,0 +1,212 @@
+"""The user's code as a value: a name and a digest for the plan, and a form that can travel to other machines."""
+
+from __future__ import annotations
+
+import ast
+import atexit
+import functools
+import inspect
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from shardstream.building import usercode
+from shardstream.errors import UsageError
+from shardstream.manifest import digest
+
+MAX_SHIPPED_FILES = 500
+_MAX_DEPTH = 8
+_CONSTANTS = (str, bytes, int, float, complex, type(None), os.PathLike)
+
+
+@dataclass(frozen=True)
+class Code:
+    """A spec such as `file.py:name`, or a callable."""
+
+    target: Any
+    name: str  # the same on every machine, so without a folder
+    digest: str
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the spec's file first, then its neighbours
+    shipped: bool = False
+
+    @classmethod
+    def of(cls, target: Any) -> Code:
+        if isinstance(target, str):
+            return cls._of_spec(target)
+        if not callable(target):
+            raise UsageError(f"a transform is a function, a class or 'file.py:name', not a {type(target).__name__}.")
+        inner = _unwrapped(target)
+        name = getattr(inner, "__qualname__", type(inner).__qualname__)
+        return cls(target, name, digest(repr(_traits(target, _module_name(inner), 0)).encode()))
+
+    @classmethod
+    def _of_spec(cls, spec: str) -> Code:
+        where, name = usercode.split(spec)
+        path = usercode.locate(spec)
+        if path is None:
+            return cls(spec, spec, "")
+        is_file = where.endswith(".py")
+        if is_file or not is_installed(path):
+            # The folder that imports are found from: a file's own, or the one above a module's top package.
+            root = path.parent if is_file else path.parents[where.count(".") + (path.name == "__init__.py")]
+            files = _with_neighbours(path, root)
+        else:
+            files = {}
+        text = path.read_bytes()
+        if not _may_define(text, name.partition(".")[0]):
+            usercode.load(spec)  # for its error, before anything is written
+        content = digest(repr(sorted(files.items()) or text).encode())
+        return (
+            cls(f"{path}:{name}", f"{path.name}:{name}", content, files) if is_file else cls(spec, spec, content, files)
+        )
+
+    def for_other_machines(self) -> Code:
+        return replace(self, shipped=bool(self.files))
+
+    def spec_here(self) -> str:
+        """The spec under which this machine finds the code."""
+        if not self.shipped:
+            return self.target
+        where, name = usercode.split(self.target)
+        folder = _unpacked(tuple(self.files.items()))
+        return f"{folder / next(iter(self.files))}:{name}" if where.endswith(".py") else self.target
+
+    def load(self) -> Any:
+        return usercode.load(self.spec_here()) if isinstance(self.target, str) else self.target
+
+    @contextmanager
+    def pickled_whole(self) -> Iterator[None]:
+        """While this is open, cloudpickle copies a callable of the user's own module instead of naming it."""
+        import cloudpickle
+
+        module = None if isinstance(self.target, str) else sys.modules.get(_module_name(_unwrapped(self.target)))
+        path = getattr(module, "__file__", None)
+        if module is None or not path or is_installed(Path(path)):
+            yield
+            return
+        cloudpickle.register_pickle_by_value(module)
+        try:
+            yield
+        finally:
+            cloudpickle.unregister_pickle_by_value(module)
+
+
+def is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
+        sysconfig.get_path("stdlib")
+    )
+
+
+def _may_define(text: bytes, name: str) -> bool:
+    try:
+        ast.parse(text)
+    except (SyntaxError, ValueError):
+        return False
+    return re.search(rb"import\s+\*|__getattr__|(?<!\w)%s(?!\w)" % re.escape(name.encode()), text) is not None
+
+
+def _with_neighbours(path: Path, root: Path) -> dict[str, bytes]:
+    """The file, and those under `root` that it imports, directly or not."""
+    files: dict[str, bytes] = {}
+    waiting = [path]
+    while waiting and len(files) < MAX_SHIPPED_FILES:
+        file = waiting.pop()
+        if not file.is_relative_to(root) or (name := file.relative_to(root).as_posix()) in files or not file.is_file():
+            continue
+        files[name] = file.read_bytes()
+        waiting += [folder / "__init__.py" for folder in file.parents if root in folder.parents]
+        for level, parts in _imports(files[name]):
+            if level <= len(file.parents) and parts[0] != "shardstream":
+                module = (file.parents[level - 1] if level else root).joinpath(*parts)
+                waiting += [module.with_name(f"{module.name}.py"), module / "__init__.py"]
+    return files
+
+
+def _imports(text: bytes) -> Iterator[tuple[int, list[str]]]:
+    with suppress(SyntaxError, ValueError):
+        for node in ast.walk(ast.parse(text)):
+            if isinstance(node, ast.Import):
+                yield from ((0, alias.name.split(".")) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                base = node.module.split(".") if node.module else []
+                yield from ((node.level, [*base, alias.name]) for alias in node.names)
+                if base:
+                    yield node.level, base
+
+
+@functools.lru_cache(maxsize=16)
+def _unpacked(files: tuple[tuple[str, bytes], ...]) -> Path:
+    folder = Path(tempfile.mkdtemp(prefix="shardstream-code-"))
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    for name, text in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(text)
+    sys.path.insert(0, str(folder))
+    return folder
+
+
+def _unwrapped(target: Any) -> Any:
+    return _unwrapped(target.func) if isinstance(target, functools.partial) else target
+
+
+def _module_name(target: Any) -> str:
+    return getattr(target, "__module__", None) or type(target).__module__
+
+
+def _traits(value: Any, module: str, depth: int, *, given: bool = True) -> Any:
+    """What a callable's behaviour visibly depends on: its code, its own module's helpers, and constants.
+
+    Mutable containers count only where they are `given` as arguments: elsewhere they are usually state, which would
+    make the same callable look changed after it has run.
+    """
+
+    def within(inner: Any, given: bool = False) -> Any:
+        return _traits(inner, module, depth + 1, given=given)
+
+    if isinstance(value, _CONSTANTS):
+        return repr(value)
+    if depth > _MAX_DEPTH:
+        return None
+    if isinstance(value, tuple) or (given and isinstance(value, list)):
+        return [within(item, given) for item in value]
+    if isinstance(value, frozenset) or (given and isinstance(value, set | dict)):
+        return sorted(repr(within(item, given)) for item in (value.items() if isinstance(value, dict) else value))
+    if isinstance(value, functools.partial):
+        return [within(value.func, True), within(value.args, True), within(value.keywords, True)]
+    if isinstance(value, MethodType):
+        return [within(value.__func__), within(value.__self__, given)]
+    if isinstance(value, staticmethod | classmethod):
+        return within(value.__func__)
+    if isinstance(value, CodeType):
+        return [value.co_code, value.co_names, [_traits(item, module, depth) for item in value.co_consts]]
+    if isinstance(value, FunctionType | type) and value.__module__ != module:
+        return value.__qualname__
+    if isinstance(value, FunctionType):
+        used = [value.__globals__.get(name) for name in _names(value.__code__)]
+        with suppress(ValueError):  # a cell that is still empty
+            used += [cell.cell_contents for cell in value.__closure__ or ()]
+        own = [within(value.__code__), within(value.__defaults__), within(value.__kwdefaults__, True)]
+        return own + [within(item) for item in used if item is not value]
+    if isinstance(value, type):
+        members = {name: item for base in reversed(value.__mro__[:-1]) for name, item in vars(base).items()}
+        return [(name, within(item)) for name, item in members.items() if inspect.isfunction(item) or name[0] != "_"]
+    if given and callable(value):
+        state = [(name, within(item)) for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_"]
+        return [within(type(value)), state]
+    return type(value).__qualname__
+
+
+def _names(code: CodeType) -> list[str]:
+    return [
+        *code.co_names,
+        *(name for inner in code.co_consts if isinstance(inner, CodeType) for name in _names(inner)),
+    ]

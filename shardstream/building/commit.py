@@ -1,0 +1,149 @@
+"""Publish a version, and clear away what it does not need. Builds, ShardWriter and `index` all end here.
+
+A manifest is create-only, so the versions are a total order that every committer sees alike. Each history entry names
+the build that made it, which is how a committer that lost a race, or whose request was retried, finds its own work.
+"""
+
+from __future__ import annotations
+
+import random
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timezone
+from typing import Any
+
+import shardstream
+from shardstream.building.inference import reconcile
+from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, WORK, BuildId
+from shardstream.building.shards import SHARD_NAME
+from shardstream.errors import BuildError, DataError, SchemaError
+from shardstream.manifest import Manifest, Shard, encode_manifest, latest_version, manifest_path, read_manifest
+from shardstream.schema import Schema
+from shardstream.storage import Entry, Store
+from shardstream.storage.local import unfinished_name
+
+COMMIT_SECONDS = 600
+Content = tuple[str, Schema, Sequence[Shard], str | None]  # a manifest's format, schema, shards and root
+
+
+def newest_manifest(store: Store) -> Manifest | None:
+    version = latest_version(store)
+    return read_manifest(store, version) if version else None
+
+
+def published_builds(manifest: Manifest | None, key: str) -> dict[BuildId, Mapping[str, Any]]:
+    """The history entries of one key, oldest first."""
+    entries = [entry for entry in manifest.history if isinstance(entry, dict)] if manifest else []
+    return {id: entry for entry in entries if (id := BuildId.parse(entry.get("build"))) and id.key == key}
+
+
+def another_dataset(store: Store, manifest: Manifest, detail: str = "") -> BuildError:
+    return BuildError(
+        f"{store.url} already holds a dataset ({manifest.records:,} records, version {manifest.version}){detail}. "
+        "It is untouched. Choose an empty folder, delete this one, or add to the dataset with --append."
+    )
+
+
+def superseded(store: Store) -> BuildError:
+    return BuildError(
+        f"another run, with other settings or input, has taken over the build in {store.url}. "
+        "This one published nothing."
+    )
+
+
+def check_appendable(store: Store, manifest: Manifest, format: str) -> None:
+    if manifest.root or (manifest.history and manifest.history[0].get("kind") == "index"):
+        raise BuildError(
+            f"{store.url} is an index of files that shardstream did not write, so nothing can be appended to it. "
+            "Put the new files beside the others, and run `shardstream index` again."
+        )
+    if manifest.format != format:
+        raise BuildError(
+            f"{store.url} holds {manifest.format} shards. To append to it, use --format {manifest.format}."
+        )
+
+
+def joined_schema(states: Iterable[Any]) -> Schema:
+    try:
+        return reconcile(list(states))
+    except SchemaError as error:
+        raise SchemaError(f"the records do not fit one schema, so nothing was published: {error}") from error
+
+
+def publish_records(
+    store: Store, id: BuildId, after: int, format: str, states: Sequence[Any], shards: Sequence[Shard], **facts: Any
+) -> Manifest:
+    """Publish new shards as a dataset's first version or, if the build has a key of its own, on top of the newest."""
+
+    def content(base: Manifest | None) -> Content:
+        if base is None:
+            return format, joined_schema(states), shards, None
+        if id.key == FIRST_KEY:
+            raise another_dataset(store, base)
+        check_appendable(store, base, format)
+        return format, joined_schema([base.schema, *states]), [*base.shards(), *shards], None
+
+    kind = "build" if id.key == FIRST_KEY else "append"
+    records = sum(shard.records for shard in shards)
+    return publish(store, id, after, content, kind=kind, records=records, shards=len(shards), **facts)
+
+
+def publish(
+    store: Store, id: BuildId, after: int, content: Callable[[Manifest | None], Content], **facts: Any
+) -> Manifest:
+    """Returns a manifest that holds this build, whoever wrote it."""
+    deadline = time.monotonic() + COMMIT_SECONDS
+    while time.monotonic() < deadline:
+        base = newest_manifest(store)
+        rivals = published_builds(base, id.key)
+        if base and id in rivals:
+            return base
+        format, schema, shards, root = content(base)
+        if any(rival.generation > after for rival in rivals):
+            raise superseded(store)
+        version = base.version + 1 if base else 1
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        entry = {"version": version, "build": str(id), "time": now, "shardstream": shardstream.__version__, **facts}
+        history = [*(base.history if base else ()), entry]
+        manifest = Manifest.of(format, schema, shards, version=version, root=root, history=history)
+        if store.create(manifest_path(version), encode_manifest(manifest)):
+            return manifest
+        time.sleep(random.SystemRandom().uniform(0, 0.05))
+    raise BuildError(f"{store.url}: other builds kept publishing for {COMMIT_SECONDS} s. Run the same command again.")
+
+
+def no_records(why: str) -> DataError:
+    return DataError(f"there are no records to write: {why}. Nothing was published.")
+
+
+def clean_up(store: Store, id: BuildId, manifest: Manifest, listing: Sequence[Entry] | None = None) -> None:
+    """Delete what this build, and the generations that it superseded, wrote and `manifest` does not use.
+
+    `manifest` holds the build, so none of those can be published any more. Receipts and pieces stay, as its record.
+    """
+    published = set(published_builds(manifest, id.key))
+    used = {found[0] for entry in manifest.entries if (found := SHARD_NAME.search(entry["path"]))}
+
+    def settled(key: str, generation: int) -> bool:
+        return key == id.key and (key == FIRST_KEY or generation <= id.generation)
+
+    strays, scraps = [], []
+    for path, *_ in store.list(WORK if id.key == INDEX_KEY else "") if listing is None else listing:
+        final = unfinished_name(path)
+        if path.startswith(f"{WORK}/"):
+            name, _, rest = path.removeprefix(f"{WORK}/").partition("/")
+            owner = BuildId.parse(name)
+            kept = owner in published and rest.startswith(("receipts/", "pieces/")) and not final
+            if owner and settled(owner.key, owner.generation) and not kept:
+                scraps.append(path)
+        elif found := SHARD_NAME.search(path):
+            if settled(found["key"], int(found["generation"])) and (final or found[0] not in used):
+                strays.append(path)
+        elif final and (final.startswith(f"{PLANS}/{id.key}-{id.generation}.") or _is_taken(final, manifest)):
+            scraps.append(path)
+    store.delete(strays)
+    store.delete(scraps)
+
+
+def _is_taken(path: str, manifest: Manifest) -> bool:
+    return manifest_path(1) <= path <= manifest_path(manifest.version)

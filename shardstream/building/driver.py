@@ -1,0 +1,143 @@
+"""Take a stored plan as far as this machine can: run the tasks that lack a receipt, and commit if none is left."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+from shardstream.building.commit import newest_manifest, published_builds, superseded
+from shardstream.building.jobs import Advance, Engine, Event, Outcome, Task
+from shardstream.building.plan import BuildId, Plan, plan_path
+from shardstream.building.receipts import Ledger, Receipt, Skipped, task_name
+from shardstream.building.transforms import too_many_errors
+from shardstream.errors import ShardstreamError
+from shardstream.manifest import Manifest
+from shardstream.storage import Store
+
+INTERRUPTED = "Finished tasks are kept: run the same command again to continue."
+
+
+class Progress(NamedTuple):
+    """What `progress=` is called with. The counts are of this run's share of the stage."""
+
+    stage: str  # "planning", "waiting for the plan", "building", "packing" or "indexing"
+    done: float = 0  # of `total`, in bytes of input
+    total: float = 0
+    records: int = 0
+    tasks_done: int = 0
+    tasks: int = 0
+
+
+@dataclass(frozen=True)
+class BuildResult:
+    """`records`, `bytes` and `shards` describe the newest version, and are 0 until the build is published."""
+
+    url: str
+    state: str  # "published", "unchanged" (it was already), "unfinished" (other machines have tasks) or "dry run"
+    version: int | None = None
+    format: str | None = None
+    records: int = 0
+    bytes: int = 0
+    shards: int = 0
+    added: int = 0  # records that this build gave
+    skipped: int = 0  # inputs left out under `max_errors`
+    tasks: int = 0
+    tasks_done: int = 0
+    plan: Mapping[str, Any] | None = field(default=None, repr=False)  # of a dry run
+
+    @classmethod
+    def of(cls, store: Store, state: str, manifest: Manifest, id: BuildId | None) -> BuildResult:
+        entry = published_builds(manifest, id.key)[id] if id else {"records": 0}
+        sizes = manifest.records, manifest.bytes, len(manifest.entries)
+        tasks, skipped = entry.get("tasks", 0), entry.get("skipped", 0)
+        return cls(store.url, state, manifest.version, manifest.format, *sizes, entry["records"], skipped, tasks, tasks)
+
+    @classmethod
+    def unfinished(cls, store: Store, plan: Plan, *, dry_run: bool = False, **details: Any) -> BuildResult:
+        done = len(Ledger(store, plan.id).done() & {task.name for task in planned_tasks(plan)})
+        shown = {"settings": plan.settings, "input_bytes": sum(plan.weights), "task_bytes": plan.weights, **details}
+        state, format = "dry run" if dry_run else "unfinished", plan.settings.get("format")
+        return cls(
+            store.url, state, None, format, tasks=len(plan.weights), tasks_done=done, plan=shown if dry_run else None
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def planned_tasks(plan: Plan) -> list[Task]:
+    return [Task(task_name(number), number, weight) for number, weight in enumerate(plan.weights)]
+
+
+@dataclass
+class Driver:
+    """`share` is (index, count) on a machine of an array job, and (0, 1) anywhere else."""
+
+    store: Store
+    plan: Plan
+    engine: Engine
+    share: tuple[int, int]
+    progress: Callable[[Progress], None]
+    max_errors: int = 0
+
+    def __post_init__(self) -> None:
+        self.ledger = Ledger(self.store, self.plan.id)
+
+    def finish(self, stage: str, commit: Callable[[list[Receipt]], Manifest]) -> Manifest | None:
+        """Run this machine's tasks, and `commit` if that leaves none. Returns the manifest once there is one."""
+        tasks = planned_tasks(self.plan)
+        try:
+            self.run(stage, tasks[self.share[0] :: self.share[1]])
+            if self.share[1] > 1 and not self.ledger.done() >= {task.name for task in tasks}:
+                return None
+            if self.store.stat(plan_path(self.plan.id.key, self.plan.id.generation + 1)):
+                raise superseded(self.store)
+            return commit(self.ledger.read_all(task.name for task in tasks))
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(INTERRUPTED) from None
+        except ShardstreamError:
+            # Another machine may have committed meanwhile, and cleared away files that this one was using.
+            manifest = newest_manifest(self.store)
+            if self.plan.id not in published_builds(manifest, self.plan.id.key):
+                raise
+            return manifest
+        finally:
+            self.engine.close()
+
+    def run(self, stage: str, tasks: Sequence[Task]) -> None:
+        """Run those of `tasks` that have no receipt."""
+        done = self.ledger.done()
+        missing = [task for task in tasks if task.name not in done]
+        if missing:
+            self.engine.run(missing, _Tally(self, stage, tasks, done).on_event)
+
+
+class _Tally:
+    def __init__(self, driver: Driver, stage: str, tasks: Sequence[Task], done: set[str]) -> None:
+        finished = [task.weight for task in tasks if task.name in done]
+        self._driver = driver
+        self._settled = Progress(stage, sum(finished), sum(task.weight for task in tasks), 0, len(finished), len(tasks))
+        self._running: dict[str, tuple[float, int]] = {}
+        self._skipped = 0
+        self._examples: list[Skipped] = []
+        driver.progress(self._settled)
+
+    def on_event(self, task: Task, event: Event) -> None:
+        driver, now = self._driver, self._settled
+        if isinstance(event, Advance):
+            self._running[task.name] = (event.share * task.weight, event.records)
+        elif isinstance(event, Outcome):
+            self._running.pop(task.name, None)
+            now = self._settled = now._replace(
+                done=now.done + task.weight, records=now.records + event.records, tasks_done=now.tasks_done + 1
+            )
+            self._skipped += event.skipped
+            self._examples = [*self._examples, *event.examples][-3:]
+            if self._skipped > driver.max_errors:
+                raise too_many_errors(self._examples, self._skipped, driver.max_errors)
+        else:
+            driver.ledger.note_failure(task.name, event)
+            raise event
+        weight, records = (sum(numbers) for numbers in zip((0, 0), *self._running.values(), strict=True))
+        driver.progress(now._replace(done=now.done + weight, records=now.records + int(records)))

@@ -1,0 +1,132 @@
+"""A build's source as the caller gave it: its name in the plan, and its listing dealt into tasks."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import pyarrow as pa
+
+from shardstream.building import usercode
+from shardstream.building.code import Code
+from shardstream.building.commit import no_records
+from shardstream.building.mixing import seeded
+from shardstream.building.plan import Draft
+from shardstream.building.sizing import Sizing, cut
+from shardstream.building.sources import plan_source
+from shardstream.building.sources.objects import is_object
+from shardstream.building.sources.options import SourceOptions
+from shardstream.building.tasks import Recipe
+from shardstream.errors import UsageError
+from shardstream.manifest import digest
+from shardstream.storage import Store, expand_lazily
+from shardstream.storage.locations import parse
+
+
+@dataclass(frozen=True)
+class Input:
+    source: Any
+    options: SourceOptions
+    storage_options: Mapping[str, Any] | None
+    name: str  # the same on every machine, and free of secrets
+    urls: Sequence[str] = ()
+    code: Code | None = None  # of a `file.py:name` source
+    held: Any = None  # a source that is a Python object
+
+    @classmethod
+    def checked(cls, source: Any, options: SourceOptions, storage_options: Mapping[str, Any] | None) -> Input:
+        if usercode.is_spec(source) and not os.path.exists(source):
+            code = Code.of(source)
+            return cls(source, options, storage_options, code.name, code=code)
+        if source is None or (isinstance(source, list | tuple) and not source):
+            raise no_records(f"the source is {source!r}")
+        if is_object(source):
+            return cls(source, options, storage_options, f"a {type(source).__name__} in memory", held=source)
+        urls = [parse(path).url for path in (source if isinstance(source, list | tuple) else [source])]
+        more = f" and {len(urls) - 1} more ({digest(ascii(urls).encode())})" * (len(urls) > 1)
+        return cls(source, options, storage_options, urls[0] + more, urls)
+
+    @property
+    def worker_options(self) -> Mapping[str, Any] | None:
+        """With the signature or password of the source's URL, which the plan must not hold."""
+        paths = [self.source] if isinstance(self.source, str | os.PathLike) else self.source
+        if self.urls and any(found.login or found.query for found in map(parse, paths)):
+            return expand_lazily(self.source, self.storage_options)[0].options
+        return self.storage_options
+
+    @property
+    def computed(self) -> bool:
+        """Whether reading the source runs the user's code."""
+        return self.code is not None or not (self.held is None or isinstance(self.held, list | tuple | pa.Table))
+
+    @cached_property
+    def digest(self) -> str | None:
+        """What the listing's fingerprint cannot see: a source's code, or the state of a dataset object."""
+        if self.code or not self.computed:
+            return self.code and self.code.digest
+        import cloudpickle
+
+        running = hashlib.sha256()
+        try:
+            cloudpickle.dump(getattr(self.held, "__dict__", self.held), SimpleNamespace(write=running.update))
+        except Exception:
+            return secrets.token_hex(8)  # unknown, so never taken for an earlier build's
+        return running.hexdigest()[:16]
+
+    def append_key(self) -> str:
+        """Runs that append the same source share a key. An object has no name, so its content stands for it."""
+        if self.held is None:
+            return digest(ascii(self.name).encode())[:12]
+        listing = plan_source(self.source, self.options, self.storage_options, piece_bytes=2**62)
+        return digest(f"{listing.fingerprint} {self.digest}".encode())[:12]
+
+    def check_apart_from(self, out: Store) -> None:
+        for url in self.urls[:1000]:
+            if _inside(out.url, url):
+                raise _overlap(out, url)
+
+    def draft(self, recipe: Recipe, sizing: Sizing, out: Store) -> Draft:
+        declared = None if recipe.transform else recipe.layout.schema
+        listing = plan_source(
+            self.source, self.options, self.storage_options, piece_bytes=sizing.piece_bytes, declared=declared
+        )
+        for note in listing.notes:
+            warnings.warn(note, stacklevel=2)
+        pieces, spec = list(listing.pieces), dict(listing.spec)
+        if not pieces:
+            raise no_records(f"{self.name} is empty")
+        if (root := spec.get("root")) and _inside(out.url, root):
+            # A glob could match the build's own shards on the next run.
+            lead = _real(out.url).removeprefix(_real(root)).lstrip("/")
+            if lead and any(piece.path.startswith(f"{lead}/") for piece in pieces):
+                raise _overlap(out, self.name)
+        if listing.schema and not recipe.transform and not declared:
+            spec["output_schema"] = [replace(column, encoding="").to_json() for column in listing.schema]
+        if recipe.seed is not None:
+            pieces = [pieces[number] for number in seeded(recipe.seed, "pieces").permutation(len(pieces))]
+        weights = [piece.weight for piece in pieces]
+        tasks = cut(pieces, weights, round(sum(weights) / sizing.task_weight(sum(weights))))
+        weights = [max(sum(piece.weight for piece in task), 1) for task in tasks]
+        return Draft(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
+
+
+def _real(url: str) -> str:
+    return (url if "://" in url else os.path.realpath(url)).rstrip("/")
+
+
+def _inside(inner: str, outer: str) -> bool:
+    return f"{_real(inner)}/".startswith(f"{_real(outer)}/")
+
+
+def _overlap(out: Store, source: str) -> UsageError:
+    return UsageError(
+        f"{out.url} lies within the source {source}, so a rerun would read its own shards. Put the output beside the "
+        "source instead."
+    )

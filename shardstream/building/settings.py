@@ -1,0 +1,103 @@
+"""The settings that shape a build's output. The plan freezes them, and a rerun must bring the same."""
+
+from __future__ import annotations
+
+import json
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardstream.building.inference import Converter, parse_schema
+from shardstream.errors import UsageError
+from shardstream.formats import WriteOptions, get_format
+from shardstream.schema import Schema
+
+WRITABLE_FORMATS = ("tfrecord", "parquet")
+DEFAULT_SHARD_SIZE = "256MB"
+MAX_SIZE = 2**50
+
+_SIZE = re.compile(r"\s*(\d{1,16}(?:\.\d{0,16})?|\.\d{1,16})\s*([kmgt]?)(?:i?b)?\s*", re.IGNORECASE)
+
+
+def parse_size(size: int | str, name: str) -> int:
+    """Bytes, from a number or from text such as `256MB`. Units count in powers of 1,024."""
+    found = _SIZE.fullmatch(str(size))
+    value = int(float(found[1]) * 1024 ** " kmgt".index(found[2].lower() or " ")) if found else 0
+    if not 0 < value <= MAX_SIZE:
+        raise UsageError(
+            f"{name}: {size!r} is not a size. Write a number of bytes above 0, or as in 512KB, 256MB, 1GB."
+        )
+    return value
+
+
+def whole_number(value: Any, name: str, minimum: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
+        raise UsageError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")
+    return operator.index(value)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How records become shards."""
+
+    format: str
+    shard_bytes: int
+    compression: str | None
+    schema: Schema | None
+    raw_arrays: bool
+    text_index: bool
+
+    @classmethod
+    def checked(
+        cls,
+        format: str,
+        shard_size: int | str,
+        compression: str | None,
+        schema: Any,
+        raw_arrays: bool,
+        text_index: bool,
+    ) -> Layout:
+        if format not in WRITABLE_FORMATS:
+            raise UsageError(f"{format!r} is not a format. Choose {' or '.join(WRITABLE_FORMATS)}.")
+        declared = None if schema is None else parse_schema(schema)
+        shard_bytes = parse_size(shard_size, "the shard size")
+        layout = cls(format, shard_bytes, compression, declared, bool(raw_arrays), bool(text_index))
+        get_format(format).check_options(layout.write_options(None))
+        return layout
+
+    def write_options(self, expected_bytes: int | None) -> WriteOptions:
+        return WriteOptions(self.compression, expected_bytes, self.text_index)
+
+    def converter(self) -> Converter:
+        return Converter(self.schema, raw_arrays=self.raw_arrays)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": self.format,
+            "shard_size": self.shard_bytes,
+            "compression": self.compression,
+            "schema": self.schema and {column.name: column.type_text for column in self.schema},
+            "raw_arrays": self.raw_arrays,
+            "text_index": self.text_index,
+        }
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    """What changed between two builds' settings, in words. Empty if nothing did."""
+    now = json.loads(json.dumps(now))
+    changes = []
+    for name in {**before, **now}:
+        old, new = before.get(name), now.get(name)
+        if old == new or not (old or new):
+            continue
+        if not name.endswith("_code"):
+            changes.append(f"{name} was {_shown(old)} and is now {_shown(new)}")
+        elif before.get(owner := name.removesuffix("_code")) == now.get(owner):
+            changes.append(f"the {owner}, {now.get(owner)}, has changed")
+    return "; ".join(changes)
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else json.dumps(value, ensure_ascii=False)

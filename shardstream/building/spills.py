@@ -1,0 +1,45 @@
+"""Records at rest between two steps of a build, as Arrow streams, which hold every type exactly."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+import pyarrow as pa
+
+from shardstream.building.receipts import Spill
+from shardstream.errors import DamagedError
+from shardstream.storage import Store
+
+
+def to_stream(batches: Sequence[pa.RecordBatch]) -> pa.Buffer:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+        for batch in batches:
+            writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def from_stream(data: bytes) -> list[pa.RecordBatch]:
+    return list(pa.ipc.open_stream(data))
+
+
+def _checksum(data: bytes | memoryview) -> str:
+    return f"crc32:{zlib.crc32(data):08x}"
+
+
+def write_spill(store: Store, path: str, batches: Sequence[pa.RecordBatch], shard_bytes: int) -> Spill:
+    data = to_stream(batches).to_pybytes()
+    store.create(path, data)
+    return Spill(path, len(data), _checksum(data), sum(map(len, batches)), shard_bytes)
+
+
+def read_spill(store: Store, spill: Spill) -> list[pa.RecordBatch]:
+    def checked(data: bytes) -> list[pa.RecordBatch]:
+        if _checksum(data) != spill.checksum:
+            raise DamagedError(
+                f"{store.locate(spill.path)} fails its checksum. Delete that file, and run the same command again."
+            )
+        return from_stream(data)
+
+    return store.read_checked(spill.path, 0, spill.bytes, checked)

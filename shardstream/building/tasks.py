@@ -1,0 +1,167 @@
+"""The tasks of a build: read pieces or spills, transform, shuffle, write shards, submit a receipt."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from shardstream.building.code import Code
+from shardstream.building.inference import Converter
+from shardstream.building.jobs import Advance, Packing, Task
+from shardstream.building.mixing import Mixer, seeded
+from shardstream.building.plan import Pages, Plan
+from shardstream.building.receipts import Ledger, Receipt, new_attempt
+from shardstream.building.settings import Layout
+from shardstream.building.shards import Destination, ShardSink
+from shardstream.building.sources import Piece, Source, open_source
+from shardstream.building.spills import read_spill
+from shardstream.building.transforms import Pipeline, set_up
+from shardstream.errors import UsageError
+from shardstream.schema import Column
+from shardstream.storage import Store
+
+REPORT_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a worker needs besides the plan. Code and credentials come from the caller, and are never stored."""
+
+    layout: Layout
+    transform: Code | None = None
+    batched: bool = False
+    seed: int | None = None  # None keeps the input's order
+    max_errors: int = 0
+    source_code: Code | None = None
+    source_object: Any = None
+    storage_options: Mapping[str, Any] | None = None
+
+
+class BuildJob:
+    def __init__(self, store: Store, plan: Plan, recipe: Recipe) -> None:
+        self._store, self._plan, self._recipe = store, plan, recipe
+        self._pages = Pages(store, plan)
+        self._total_weight = sum(plan.weights)
+        self._transform: Callable[[Any], Any] | None = None
+
+    def pickled(self, *, other_machines: bool) -> bytes:
+        import cloudpickle
+
+        recipe = self._recipe
+        with ExitStack() as stack:
+            if other_machines and recipe.transform:
+                recipe = replace(recipe, transform=recipe.transform.for_other_machines())
+                stack.enter_context(self._recipe.transform.pickled_whole())  # type: ignore[union-attr]
+            if other_machines and recipe.source_code:
+                recipe = replace(recipe, source_code=recipe.source_code.for_other_machines())
+            try:
+                return cloudpickle.dumps(BuildJob(self._store, self._plan, recipe))
+            except Exception as error:
+                raise UsageError(
+                    f"the transform or source cannot be sent to worker processes ({error}). Make the transform a class "
+                    "that opens what it needs in __init__, or run in this process with workers=1."
+                ) from error
+
+    def describe(self, task: Task) -> str:
+        return "packing records into shards" if task.packing else self._pages.describe(task.number)
+
+    @cached_property
+    def _source(self) -> Source:
+        spec, recipe = dict(self._plan.source), self._recipe
+        if recipe.source_code:
+            spec["code"] = recipe.source_code.spec_here()
+        return open_source(spec, recipe.storage_options, held=recipe.source_object)
+
+    def close(self) -> None:
+        if "_source" in vars(self):
+            vars(self).pop("_source").close()
+
+    def run(self, task: Task, report: Callable[[Advance], None]) -> Receipt:
+        layout, to = self._recipe.layout, Destination(self._store, self._plan.id, task.number, new_attempt())
+        if task.packing:
+            converter = Converter(task.packing.schema, raw_arrays=layout.raw_arrays)
+            sink = ShardSink(to, layout, converter, scale=task.packing.scale)
+        else:
+            if exact := self._plan.source.get("output_schema"):
+                layout = replace(layout, schema=tuple(map(Column.from_json, exact)))
+            converter, scale = layout.converter(), self._total_weight / task.weight
+            sink = ShardSink(to, layout, converter, keep_bytes=self._plan.keep_bytes, scale=scale)
+        receipt = Receipt(task.name, to.attempt, sink.shards, sink.spills)
+        try:
+            with self._ordering(task, sink, converter) as emit:
+                if task.packing:
+                    self._pack(task.packing, converter, emit, report)
+                else:
+                    pipeline = self._read(task, converter, emit, report)
+                    receipt = replace(receipt, findings=converter.state(), skipped=pipeline.skipped)
+            sink.finish()
+        except BaseException:
+            sink.discard()
+            self._transform = None  # it may hold records of this attempt
+            self.close()
+            raise
+        # If this raises, the receipt may exist all the same, so the files stay.
+        winner = Ledger(self._store, self._plan.id).submit(receipt)
+        if winner.attempt != receipt.attempt:
+            sink.discard()
+        return winner
+
+    @contextmanager
+    def _ordering(
+        self, task: Task, sink: ShardSink, converter: Converter
+    ) -> Iterator[Callable[[pa.RecordBatch, float], None]]:
+        if self._recipe.seed is None:
+            yield sink.write
+            return
+        random = seeded(self._recipe.seed, "pack" if task.packing else "task", task.number)
+        with closing(Mixer(sink.write, converter.conform, random)) as mixer:
+            yield mixer.write
+            mixer.finish()
+
+    def _read(
+        self,
+        task: Task,
+        converter: Converter,
+        emit: Callable[[pa.RecordBatch, float], None],
+        report: Callable[[Advance], None],
+    ) -> Pipeline:
+        recipe, due = self._recipe, time.monotonic() + REPORT_SECONDS
+
+        def tick(share: float) -> None:
+            nonlocal due
+            if (now := time.monotonic()) >= due:
+                due = now + REPORT_SECONDS
+                report(Advance(share, pipeline.records))
+
+        if recipe.transform and self._transform is None:
+            self._transform = set_up(recipe.transform)
+        pipeline = Pipeline(self._transform, recipe.batched, converter, recipe.max_errors, emit, tick)
+        pieces, done = [Piece(*piece) for piece in self._pages.pieces(task.number)], 0.0
+        for batch in self._source.read(pieces, pipeline.skip):
+            done += batch.weight
+            pipeline.feed(batch, min(done / task.weight, 1.0))
+        pipeline.finish()
+        return pipeline
+
+    def _pack(
+        self,
+        packing: Packing,
+        converter: Converter,
+        emit: Callable[[pa.RecordBatch, float], None],
+        report: Callable[[Advance], None],
+    ) -> None:
+        total, done, records = sum(spill.bytes for spill in packing.spills), 0.0, 0
+        for spill in packing.spills:
+            batches = read_spill(self._store, spill)
+            size = sum(batch.nbytes for batch in batches)
+            for batch in batches:
+                done += spill.bytes * batch.nbytes / size if size else spill.bytes / len(batches)
+                records += len(batch)
+                emit(converter.conform(batch), done / total)
+            report(Advance(done / total, records))

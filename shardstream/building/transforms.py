@@ -1,0 +1,203 @@
+"""Turn a task's input into converted batches: apply the user's transform, and account for bad inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import pyarrow as pa
+
+from shardstream.building.code import Code
+from shardstream.building.inference import Converter, RecordError
+from shardstream.building.receipts import MAX_REASON_CHARS, Skipped
+from shardstream.building.records import RecordBuffer, arrow_batches, copy_batch
+from shardstream.building.usercode import describe_failure
+from shardstream.errors import BuildError, DataError, SchemaError, ShardstreamError, TransformError
+
+if TYPE_CHECKING:
+    from shardstream.building.sources import SourceBatch
+
+Place = Callable[[int], str]
+
+
+def set_up(code: Code) -> Callable[[Any], Any]:
+    """The transform, ready to call. A class is instantiated."""
+    transform = code.load()
+    if isinstance(transform, type):
+        try:
+            transform = transform()
+        except (Exception, SystemExit) as error:
+            raise TransformError(
+                f"the transform {code.name} cannot be set up: {describe_failure(error)}. A class is called once in "
+                "each worker, with no arguments."
+            ) from error
+        if not callable(transform):
+            raise TransformError(f"the transform {code.name} has no __call__ method. Add one that takes a record.")
+    return transform
+
+
+def too_many_errors(skipped: Sequence[Skipped], count: int, limit: int) -> BuildError:
+    examples = "".join(f"\n  {place}: {reason}" for place, reason in skipped[-3:])
+    return BuildError(
+        f"{count} inputs or more are bad, and --max-errors is {limit}. Nothing was published. Fix them, or run the "
+        f"command again with a higher --max-errors. Among them:{examples}"
+    )
+
+
+class Pipeline:
+    """One attempt at one task. `emit` gets each batch, and the share of the task's input that has been read."""
+
+    def __init__(
+        self,
+        transform: Callable[[Any], Any] | None,
+        batched: bool,
+        converter: Converter,
+        max_errors: int,
+        emit: Callable[[pa.RecordBatch, float], None],
+        tick: Callable[[float], None],
+    ) -> None:
+        self.skipped: list[Skipped] = []
+        self.records = 0
+        self._transform, self._batched, self._converter = transform, batched, converter
+        self._max_errors, self._emit, self._tick = max_errors, emit, tick
+        self._buffer = RecordBuffer()
+        self._places: list[Callable[[], str]] = []  # of the records in the buffer
+        self._last: Callable[[], str] = lambda: "the source"
+        self._share = 0.0
+
+    def skip(self, place: str, cause: Exception) -> None:
+        """What a source calls for an input that it cannot read."""
+        error = (SchemaError if isinstance(cause, SchemaError) else DataError)(f"{place}: {cause}")
+        error.__cause__ = cause
+        self._reject(error, place, str(cause))
+
+    def _reject(self, error: ShardstreamError, place: str, reason: str) -> None:
+        if not self._max_errors:
+            raise error
+        self.skipped.append(Skipped(place, reason[:MAX_REASON_CHARS]))
+        if len(self.skipped) > self._max_errors:
+            raise too_many_errors(self.skipped, len(self.skipped), self._max_errors) from error
+
+    def feed(self, batch: SourceBatch, share: float) -> None:
+        before, self._last = self._share, partial(batch.place, len(batch) - 1)
+        if self._transform is None:
+            self._share = share
+            self._convert(batch.arrow() if batch.is_arrow else batch.records(), batch.place)
+        elif self._batched:
+            self._share = share
+            self._transform_batch(self._transform, batch.arrow(), batch.place, 0)
+        else:
+            step = (share - before) / len(batch)
+            for row, record in enumerate(batch.records()):
+                self._share = before + step * (row + 1)
+                self._transform_record(partial(self._transform, record), partial(batch.place, row))
+                self._tick(self._share)
+            self._flush()  # the places in the buffer keep their whole source batch alive
+        self._tick(share)
+
+    def finish(self) -> None:
+        """A transform that holds records back gives them up in its `flush` method."""
+        self._share = 1.0
+        flush = getattr(self._transform, "flush", None)
+        if callable(flush):
+            self._transform_record(flush, lambda: f"flush(), after {self._last()}")
+            self._flush()
+
+    def _failed(self, error: BaseException, place: str, remark: str = "") -> None:
+        reason = error.args[0] if isinstance(error, _Misfit) else f"the transform raised {describe_failure(error)}"
+        failure = TransformError(f"{place}: {reason}. Fix the transform or the input, or skip it with --max-errors.")
+        failure.__cause__ = error
+        self._reject(failure, place, reason + remark)
+
+    def _transform_record(self, call: Callable[[], Any], place: Callable[[], str]) -> None:
+        mark, passed_on = len(self._places), False
+        outputs = _outputs(call)
+        while True:
+            try:
+                output = next(outputs, None)
+                if output is None:
+                    return
+                if not isinstance(output, pa.RecordBatch):
+                    self._buffer.add(output)
+                    self._places.append(place)
+            except (Exception, SystemExit) as error:
+                del self._buffer.records[mark:], self._places[mark:]
+                self._failed(error, place(), "; records that it made before that are kept" * passed_on)
+                return
+            if isinstance(output, pa.RecordBatch) or self._buffer.full:
+                self._flush()
+                mark, passed_on = 0, True
+            if isinstance(output, pa.RecordBatch):
+                self._convert(output, lambda _: place())
+
+    def _transform_batch(
+        self, transform: Callable[[Any], Any], batch: pa.RecordBatch, place: Place, first: int
+    ) -> None:
+        """`first` is the row of the source's batch at which `batch` starts."""
+        span = place(first) if len(batch) == 1 else f"{place(first)} to {place(first + len(batch) - 1)}"
+        try:
+            outputs = list(_batch_outputs(transform(batch)))
+        except (Exception, SystemExit) as error:
+            if len(batch) == 1 or not self._max_errors or isinstance(error, _Misfit):
+                self._failed(error, span)
+                return
+        else:
+            for output in outputs:
+                row_for_row = len(outputs) == 1 and len(output) == len(batch)
+                self._convert(output, (lambda row: place(first + row)) if row_for_row else lambda _: span)
+            return
+        half = len(batch) // 2  # find the bad rows, so that only they are skipped
+        self._transform_batch(transform, batch.slice(0, half), place, first)
+        self._transform_batch(transform, batch.slice(half), place, first + half)
+
+    def _flush(self) -> None:
+        places, self._places = self._places, []
+        self._convert(self._buffer.take(), lambda row: places[row]())
+
+    def _convert(self, rows: pa.RecordBatch | list[dict[str, Any]], place: Place) -> None:
+        convert: Any = self._converter.from_records if isinstance(rows, list) else self._converter.from_arrow
+        spans = [(0, len(rows))]
+        while spans:
+            start, stop = spans.pop()
+            if start == stop:
+                continue
+            try:
+                batch = convert(rows[start:stop], lambda row, start=start: place(start + row))
+            except RecordError as error:
+                bad = start + error.row
+                self._reject(error, place(bad), error.reason)
+                spans += [(bad + 1, stop), (start, bad)]
+            else:
+                self.records += len(batch)
+                self._emit(batch, self._share)
+
+
+class _Misfit(SchemaError):
+    """The transform returned something that is neither records nor batches."""
+
+
+def _outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordBatch]:
+    result = call()
+    many = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes) and not arrow_batches(result)
+    for item in result if many else (result,):
+        if isinstance(item, Mapping):
+            yield item
+        elif (batches := arrow_batches(item)) is not None:
+            yield from map(copy_batch, batches)
+        elif item is not None:
+            found = type(result).__name__ + f" of {type(item).__name__}" * many
+            raise _Misfit(f"the transform returned a {found}, where a dict of columns, several, or None is expected")
+
+
+def _batch_outputs(result: Any) -> Iterator[pa.RecordBatch]:
+    for item in result if isinstance(result, Iterator | list | tuple) else (result,):
+        if isinstance(item, Mapping):
+            item = pa.table(dict(item))
+        if (batches := arrow_batches(item)) is not None:
+            yield from map(copy_batch, batches)
+        elif item is not None:
+            raise _Misfit(
+                f"the batch transform returned a {type(item).__name__}, where an Arrow batch or table, a dict of "
+                "columns, several of these, or None is expected"
+            )
