@@ -100,6 +100,12 @@ def refuse_dataset_among(source: Source, dataset: str) -> NoReturn:
     )
 
 
+def refuse_stale_shards(store: Store, listed: Sequence[Entry], shards: Sequence[Entry], source: Source) -> None:
+    """The checks of `find_shards`, for a caller that has listed the source and picked its shards itself."""
+    _refuse_tables(store, listed, source)
+    _refuse_unpublished(store, shards, source)
+
+
 def _refuse_unpublished(store: Store, entries: Sequence[Entry], source: Source) -> None:
     """Beside a dataset's shards lie those of lost attempts and unfinished builds. Only its manifest tells which."""
     built = [entry.path for entry in entries if _BUILT_NAME.search(entry.path)]

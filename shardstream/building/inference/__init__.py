@@ -1,0 +1,184 @@
+"""Records and Arrow batches become columns, and batches that conform to them, without loss.
+
+A converter learns the narrowest schema that holds all it has seen. Declared columns are held to their type instead.
+Conversion works on whole columns and knows nothing of rows: when a batch fails, the record to blame is found as the
+end of the shortest prefix that fails too.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import pyarrow as pa
+
+from shardstream.building.inference.arrays import EXACT_IN_FLOAT, bounds, cast, integer_leaves, measure, plain
+from shardstream.building.inference.declared import OTHERS, check_name, enforce, parse_schema
+from shardstream.building.inference.joining import Summary, join
+from shardstream.building.inference.misfit import Misfit, RecordError, brief
+from shardstream.building.inference.values import to_arrow
+from shardstream.errors import DamagedError, SchemaError
+from shardstream.schema import Column, Schema, arrow_schema
+
+__all__ = ["OTHERS", "Converter", "RecordError", "parse_schema", "reconcile"]
+
+MAX_COLUMNS = 2**16
+
+Place = Callable[[int], str]
+# Gives the columns of the first so many rows, each as a name and a function that makes its array.
+_Columns = Callable[[int], Iterable[tuple[Any, Callable[[], pa.Array]]]]
+
+
+class Converter:
+    """The running schema of one task or writer. A call that raises leaves it as it was."""
+
+    def __init__(self, declared: Schema | None, *, raw_arrays: bool) -> None:
+        self._raw_arrays = raw_arrays
+        self._closed = bool(declared) and OTHERS not in (declared or ())
+        self._declared = {column.name: self._encoded(column) for column in declared or () if column != OTHERS}
+        self._seen = Summary()
+        self._arrow = arrow_schema(self.schema)
+
+    @property
+    def schema(self) -> Schema:
+        return self._seen.schema or (tuple(self._declared.values()) if self._closed else ())
+
+    def state(self) -> dict[str, Any]:
+        """JSON for `reconcile`."""
+        return self._seen.to_json()
+
+    def from_records(self, records: Sequence[Any], place: Place) -> pa.RecordBatch:
+        """Raises RecordError. `place` names the input that a row came from."""
+        return self._convert(len(records), lambda count: self._record_columns(records[:count]), place)
+
+    def from_arrow(self, batch: pa.RecordBatch, place: Place) -> pa.RecordBatch:
+        """Raises RecordError. Columns that already have their stored type are not copied."""
+
+        def columns(count: int) -> Iterable[tuple[Any, Callable[[], pa.Array]]]:
+            names = batch.schema.names
+            if len(set(names)) < len(names):
+                twice = next(name for name in names if names.count(name) > 1)
+                raise Misfit(f"two columns are named {twice!r}. Rename one in a batch transform.")
+            arrays = (batch if count == len(batch) else batch.slice(0, count)).columns
+            return [(name, lambda array=array: plain(array)) for name, array in zip(names, arrays, strict=True)]  # type: ignore[misc]
+
+        return self._convert(len(batch), columns, place)
+
+    def conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
+        """An earlier result, widened to the schema as it is now."""
+        if batch.schema == self._arrow:
+            return batch
+        return _assemble(dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch), self._arrow)
+
+    def _record_columns(self, records: Sequence[Any]) -> Iterable[tuple[Any, Callable[[], pa.Array]]]:
+        if not all(issubclass(cls, Mapping) for cls in set(map(type, records))):
+            wrong = next(record for record in records if not isinstance(record, Mapping))
+            raise Misfit(
+                f"a record must be a dict of columns, but this is a {type(wrong).__name__}, {brief(wrong)}. "
+                'Wrap it, as in {"value": ...}.'
+            )
+
+        def column(name: Any) -> pa.Array:
+            hint = self._declared[name].arrow if name in self._declared else None
+            return to_arrow([record.get(name) for record in records], hint)
+
+        return [(name, lambda name=name: column(name)) for name in dict.fromkeys(chain.from_iterable(records))]  # type: ignore[misc]
+
+    def _convert(self, rows: int, columns: _Columns, place: Place) -> pa.RecordBatch:
+        if not rows:
+            return pa.RecordBatch.from_pylist([], arrow_schema(self.schema))
+        try:
+            arrays, seen = self._attempt(rows, columns)
+        except Misfit as misfit:
+            row, cause = self._first_misfit(rows, columns, misfit)
+            error = RecordError(f"{place(row)}: {cause}")
+            error.row, error.reason = row, str(cause)
+            raise error from None
+        arrow = self._arrow if seen.schema == self._seen.schema else arrow_schema(seen.schema or ())
+        batch = _assemble(arrays, rows, arrow)
+        self._seen, self._arrow = seen, arrow
+        return batch
+
+    def _first_misfit(self, rows: int, columns: _Columns, misfit: Misfit) -> tuple[int, Misfit]:
+        good, bad = 0, rows
+        while bad - good > 1:
+            count = min(2 * good + 1, (good + bad) // 2)  # an early bad record is found at the cost of its position
+            try:
+                self._attempt(count, columns)
+                good = count
+            except Misfit as found:
+                bad, misfit = count, found
+        return good, misfit
+
+    def _attempt(self, rows: int, columns: _Columns) -> tuple[dict[str, pa.Array], Summary]:
+        makers = dict(columns(rows))
+        self._check_names(makers)
+        names = self._declared if self._closed else {**makers, **self._declared}
+        arrays, found = {}, []
+        for name in names:
+            try:
+                array = makers[name]() if name in makers else pa.nulls(rows)
+                declared = self._declared.get(name)
+                arrays[name] = array if declared is None else enforce(array, declared)
+                found.append(declared or self._encoded(measure(name, array)))
+            except (Misfit, SchemaError) as misfit:
+                raise Misfit(f"column {name!r} {misfit}") from misfit
+        return arrays, join(self._seen, _summarise(tuple(found), arrays))
+
+    def _check_names(self, names: Mapping[Any, Any]) -> None:
+        known = {column.name for column in self.schema}
+        fresh = [name for name in names if name not in known]
+        if not names and not known and not self._declared:
+            raise Misfit("the record has no columns. Give it one, or return None from the transform to drop it.")
+        if len(known) + len(fresh) > MAX_COLUMNS:
+            raise Misfit(f"the records have more than {MAX_COLUMNS} columns, which is the limit. Use an array column.")
+        for name in fresh:
+            check_name(name)
+            if self._closed:
+                raise Misfit(
+                    f"column {name!r} is not in the declared schema. "
+                    'Declare it, drop it in a transform, or end the schema with "..." to infer the other columns.'
+                )
+
+    def _encoded(self, column: Column) -> Column:
+        raw = self._raw_arrays and column.shape and column.numpy is not None
+        return replace(column, encoding="raw") if raw else column
+
+
+def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> Summary:
+    negative, large = set(), set()
+    for name, array in arrays.items():
+        for path, integers in integer_leaves(array):
+            if pa.types.is_unsigned_integer(integers.type) and integers.type.bit_width < 64:
+                continue
+            low, high = bounds(integers)
+            if low < 0:
+                negative.add((name, path))
+            if max(-low, high) > EXACT_IN_FLOAT:
+                large.add((name, path))
+    return Summary(schema, frozenset(negative), frozenset(large))
+
+
+def _assemble(arrays: Mapping[str, pa.Array], rows: int, schema: pa.Schema) -> pa.RecordBatch:
+    columns = [
+        cast(arrays[name], dtype) if name in arrays else pa.nulls(rows, dtype)
+        for name, dtype in zip(schema.names, schema.types, strict=True)
+    ]
+    return pa.RecordBatch.from_arrays(columns, schema=schema)
+
+
+def reconcile(states: Iterable[Mapping[str, Any] | Schema], existing: Schema | None = None) -> Schema:
+    """The one schema for several converters' states, and for the schema of a dataset that they add to."""
+    joined = Summary.of_dataset(existing or ())
+    for state in states:
+        try:
+            summary = Summary.from_json(state) if isinstance(state, Mapping) else Summary.of_dataset(tuple(state))
+        except (KeyError, TypeError, ValueError) as error:
+            raise DamagedError(f"a task's receipt is malformed ({error}). Build into a fresh folder.") from error
+        try:
+            joined = join(joined, summary)
+        except Misfit as misfit:
+            raise SchemaError(str(misfit)) from None
+    return joined.schema or ()

@@ -1,0 +1,232 @@
+"""What every kind of source shares: pieces, batches, and the two functions that a kind provides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardstream.building.inference import Converter
+from shardstream.building.inference.arrays import measure, plain
+from shardstream.building.inference.misfit import Misfit
+from shardstream.building.sources.options import SourceOptions
+from shardstream.errors import DataError, SchemaError
+from shardstream.formats.values import to_values
+from shardstream.schema import Column, Schema
+from shardstream.storage import Entry, Store
+
+BATCH_BYTES = 4 * 2**20
+BATCH_ROWS = 8192  # for records that are Python objects
+MAX_RECORD_BYTES = 2**30  # one file, tar member, line or JSON value
+TO_END = -1
+
+# Reaching a piece of an unsplittable file means reading all before it, so such files are cut only this finely.
+_MIN_FORWARD_PIECES = 16
+_FORWARD_BUDGET_BYTES = 2**29
+
+# Called with the place of a bad line, row or file, and its cause. It returns to skip that input, or raises to stop.
+OnError = Callable[[str, Exception], None]
+Place = Callable[[int], str]
+
+
+class Piece(NamedTuple):
+    """A part of one input that can be read on its own. `start` and `stop` count bytes or records, by kind."""
+
+    path: str
+    size: int
+    start: int
+    stop: int
+    weight: int  # about how many bytes of work
+    stamp: str = ""
+    first: int = 0  # the number of the line or record at `start`, where planning found it out
+
+    @classmethod
+    def of(cls, entry: Entry, start: int, stop: int, weight: int, first: int = 0) -> Piece:
+        return cls(entry.path, entry.size, start, stop, max(weight, 1), entry.stamp, first)
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.path, self.size, self.stamp)
+
+
+def piece_steps(sizing: Callable[[int], int], total: int) -> tuple[int, int]:
+    """The weight of a piece: in a file that can be entered anywhere, and in one that is read from its front."""
+    step = max(1, sizing(total))
+    return step, max(step, total // max(_MIN_FORWARD_PIECES, _FORWARD_BUDGET_BYTES // max(total, 1)))
+
+
+@dataclass
+class Planning:
+    """What a kind's `plan` is given. It returns pieces, and may add to `facts` and `notes`."""
+
+    store: Store
+    entries: Sequence[Entry]
+    options: SourceOptions
+    sizing: Callable[[int], int]  # from the weight of the whole source to that of a piece
+    declared: Mapping[str, Column]
+    facts: dict[str, Any] = field(default_factory=dict)  # JSON that the kind's reader needs
+    notes: list[str] = field(default_factory=list)
+
+    def steps(self, total: int) -> tuple[int, int]:
+        return piece_steps(self.sizing, total)
+
+    @property
+    def fine_step(self) -> int:
+        """How finely to cut while scanning, before the decompressed size of the source is known."""
+        return self.steps(sum(entry.size for entry in self.entries))[0]
+
+    def final_pieces(self, cuts: Sequence[tuple[list[Piece], bool]]) -> list[Piece]:
+        """Join the fine pieces of each file, which come with whether it can be entered anywhere."""
+        step, forward_step = self.steps(sum(piece.weight for pieces, _ in cuts for piece in pieces))
+        return [piece for pieces, seekable in cuts for piece in merged(pieces, step if seekable else forward_step)]
+
+
+class Cutter:
+    """Cuts a file at record boundaries as it is scanned."""
+
+    def __init__(self, entry: Entry, step: int, start: int, first: int) -> None:
+        self._entry, self._step = entry, step
+        self._start, self._first, self._end = start, first, start
+        self._pieces: list[Piece] = []
+
+    def add(self, offsets: np.ndarray, numbers: np.ndarray, size: int) -> None:
+        """Take the next `size` bytes, in which the records so numbered start at `offsets`."""
+        self._end += size
+        while (row := int(np.searchsorted(offsets, self._start + self._step))) < len(offsets):
+            self._cut(int(offsets[row]))
+            self._first = int(numbers[row])
+
+    def _cut(self, offset: int) -> None:
+        self._pieces.append(Piece.of(self._entry, self._start, offset, offset - self._start, self._first))
+        self._start = offset
+
+    def finish(self) -> list[Piece]:
+        if self._end > self._start:
+            self._cut(self._end)
+        return self._pieces
+
+
+class SourceBatch:
+    """Some records of a source, as Arrow or as Python objects, whichever reading gave. It is never empty."""
+
+    def __init__(self, data: pa.RecordBatch | list[Any], place: Place, weight: int = 0, schema: Schema = ()) -> None:
+        self._data = data
+        self._schema = {column.name: column for column in schema}
+        self.place = place
+        self.weight = weight
+        self.is_arrow = not isinstance(data, list)
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def arrow(self) -> pa.RecordBatch:
+        if isinstance(self._data, list):
+            return Converter(None, raw_arrays=False).from_records(self._data, self.place)
+        return self._data
+
+    def records(self) -> list[Any]:
+        """Values are Python's own where that loses no type, and NumPy's elsewhere: narrow numbers and arrays."""
+        if isinstance(self._data, list):
+            return self._data
+        names = self._data.schema.names
+        columns = [self._values(name, array) for name, array in zip(names, self._data.columns, strict=True)]
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+    def _values(self, name: str, array: pa.Array) -> Any:
+        try:
+            array = plain(array)
+            if array.type in _NATIVE or (array.type in _DATES and _in_python_range(array)):
+                return array.to_pylist()
+            return to_values(array, self._schema.get(name) or measure(name, array))
+        except (Misfit, UnicodeDecodeError) as error:
+            raise SchemaError(f"{self.place(0)} or after: column {name!r} cannot be read: {error}") from error
+
+
+_NATIVE = (pa.int64(), pa.float64(), pa.bool_(), pa.time64("us"))
+_DATES = (pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
+
+
+def _in_python_range(times: pa.Array) -> bool:
+    found = times.drop_null().to_numpy(zero_copy_only=False)
+    return bool(((found >= np.datetime64("0001-01-02")) & (found < np.datetime64("9999-12-31"))).all())
+
+
+class Source:
+    """Reads pieces, in whatever order they come. One thread uses it at a time."""
+
+    def __init__(self, store: Store, options: SourceOptions, spec: Mapping[str, Any]) -> None:
+        self.store = store
+        self.options = options
+        self.spec = spec
+
+    def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
+        """The batches' weights add up to about that of the pieces."""
+        for piece in merged(pieces):
+            check_unchanged(self.store, piece.entry)
+            yield from self.read_piece(piece, on_error)
+            check_unchanged(self.store, piece.entry)
+
+    def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        """Let go of what is held between reads."""
+
+
+def merged(pieces: Sequence[Piece], weight: float = math.inf) -> Iterator[Piece]:
+    """`pieces`, with those that follow one another in a file joined until they reach `weight`."""
+    held = None
+    for piece in pieces:
+        if held and held.path == piece.path and held.start < held.stop == piece.start and held.weight < weight:
+            held = held._replace(stop=piece.stop, weight=held.weight + piece.weight)
+            continue
+        if held:
+            yield held
+        held = piece
+    if held:
+        yield held
+
+
+def even_pieces(entry: Entry, length: int, weight: int, step: int) -> list[Piece]:
+    """Cut `length` bytes or records, which weigh `weight`, into pieces of about `step`."""
+    count = max(1, min(length, -(-weight // step)))
+    edges = [length * number // count for number in range(count + 1)]
+    return [Piece.of(entry, edges[at], edges[at + 1], weight // count) for at in range(count)]
+
+
+def change(now: Entry | None, planned: Entry) -> str:
+    """How an input differs from what was planned, or "" if it does not."""
+    if now is None:
+        what = "is gone"
+    elif now.size != planned.size:
+        what = f"has {now.size} bytes instead of {planned.size}"
+    elif now.stamp and planned.stamp and now.stamp != planned.stamp:
+        what = "was written again"
+    else:
+        return ""
+    return f"the input changed after the build was planned: it {what}. Restore it, or build into a fresh folder."
+
+
+def check_unchanged(store: Store, entry: Entry) -> None:
+    if cause := change(store.stat(entry.path), entry):
+        raise DataError(f"{store.locate(entry.path)}: {cause}")
+
+
+def report_file(place: str, error: DataError, on_error: OnError) -> None:
+    """Report a whole file as one bad input. `error` starts with its place, which `on_error` adds again."""
+    cause = str(error).removeprefix(place)
+    on_error(
+        place,
+        type(error)(
+            cause[2:] if cause.startswith((": ", ", ")) else f"the file{cause}" if cause != str(error) else cause
+        ),
+    )
+
+
+def record_places(name: str, first: int) -> Place:
+    """For the binary formats, whose records count from 0."""
+    return lambda row: f"{name}, record {first + row}"

@@ -1,0 +1,119 @@
+"""A folder of files: one record a file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property
+from typing import Any
+
+from shardstream.building.sources.base import (
+    BATCH_BYTES,
+    MAX_RECORD_BYTES,
+    OnError,
+    Piece,
+    Planning,
+    Source,
+    SourceBatch,
+    change,
+)
+from shardstream.building.sources.streams import LFS_ADVICE, LFS_POINTER
+from shardstream.errors import AccessError, DamagedError, DataError, NotFoundError, UsageError
+
+_FILE_WEIGHT = 1024  # what opening a file costs, in bytes
+_BATCH_FILES = 512
+_REMOTE_BATCH_BYTES = 32 * 2**20
+
+
+def plan(planning: Planning) -> list[Piece]:
+    entries = planning.entries
+    if planning.options.label_from_folder:
+        entries = [entry for entry in entries if "/" in entry.path]
+        if not entries:
+            raise DataError(
+                f"{planning.store.url} has no sub-folders to take labels from. Name the folder above the class "
+                "folders, or leave out --label-from-folder."
+            )
+        if loose := len(planning.entries) - len(entries):
+            first = next(entry.path for entry in planning.entries if "/" not in entry.path)
+            planning.notes.append(f"Left out {loose} file(s) that lie in no class folder, such as {first}.")
+        planning.facts["classes"] = _classes(planning, {entry.path.partition("/")[0] for entry in entries})
+    return [Piece.of(entry, 0, entry.size, entry.size + _FILE_WEIGHT) for entry in entries]
+
+
+def _classes(planning: Planning, found: set[str]) -> list[str]:
+    if planning.options.classes is None:
+        return sorted(found)
+    named = [name.strip() for name in planning.options.classes.split(",")]
+    if len(set(named)) < len(named):
+        raise UsageError("--classes names a class twice. Name each once.")
+    if missing := sorted(found - set(named)):
+        raise UsageError(f"{planning.store.url} has the class folder {missing[0]!r}. Add it to --classes.")
+    return named
+
+
+class Reader(Source):
+    def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
+        if self.store.is_local:
+            for group in _groups(pieces, BATCH_BYTES):
+                yield from self._batch(group, list(map(self._fetch, group)), on_error)
+            return
+        pool = ThreadPoolExecutor(self.store.concurrency, thread_name_prefix="shardstream-source")
+        try:
+            held: Sequence[Piece] = ()
+            fetches: list[Future[bytes | Exception]] = []
+            for group in (*_groups(pieces, _REMOTE_BATCH_BYTES), ()):
+                ahead = [pool.submit(self._fetch, piece) for piece in group]
+                yield from self._batch(held, [fetch.result() for fetch in fetches], on_error)
+                held, fetches = group, ahead
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _fetch(self, piece: Piece) -> bytes | Exception:
+        if piece.size > MAX_RECORD_BYTES:
+            return DataError(f"the file has {piece.size} bytes, past the limit of {MAX_RECORD_BYTES}. Split it.")
+        data: bytes | Exception
+        try:
+            data = self.store.read(piece.path, 0, piece.size)
+        except (DamagedError, NotFoundError) as error:
+            data = error
+        except AccessError as error:
+            if not self.store.is_local:  # a bucket that refuses one object is likely to refuse all
+                raise
+            return error
+        if cause := change(self.store.stat(piece.path), piece.entry):
+            return DataError(cause)
+        if isinstance(data, bytes) and data.startswith(LFS_POINTER):
+            return DataError(f"the file is {LFS_ADVICE}")
+        return data
+
+    def _batch(self, group: Sequence[Piece], fetched: list[Any], on_error: OnError) -> Iterator[SourceBatch]:
+        labels = self._labels
+        records, paths = [], []
+        for piece, data in zip(group, fetched, strict=True):
+            if isinstance(data, Exception):
+                on_error(self.store.locate(piece.path), data)
+                continue
+            record = {"path": piece.path, "data": data}
+            if labels:
+                name = piece.path.partition("/")[0]
+                record |= {"label": labels[name], "class": name}
+            records.append(record)
+            paths.append(piece.path)
+        if records:
+            yield SourceBatch(records, lambda row: self.store.locate(paths[row]), sum(piece.weight for piece in group))
+
+    @cached_property
+    def _labels(self) -> dict[str, int]:
+        return {name: number for number, name in enumerate(self.spec.get("classes", ()))}
+
+
+def _groups(pieces: Sequence[Piece], limit: int) -> Iterator[Sequence[Piece]]:
+    start = weight = 0
+    for at, piece in enumerate(pieces):
+        if at > start and (weight + piece.weight > limit or at - start >= _BATCH_FILES):
+            yield pieces[start:at]
+            start, weight = at, 0
+        weight += piece.weight
+    if start < len(pieces):
+        yield pieces[start:]

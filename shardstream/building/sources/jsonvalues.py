@@ -1,0 +1,144 @@
+"""JSON that is not one value a line: an array, or objects that span lines. It is read a value at a time."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES, TO_END
+from shardstream.building.sources.streams import Stream, not_utf8
+from shardstream.errors import DataError
+
+_SPACE = re.compile(r"[ \t\r\n]*")
+_LOOKAHEAD = 16  # a token that is cut by the end of the buffer fails, or parses short, no further from it than this
+
+
+def spans_lines(head: bytes, kind: str) -> bool:
+    """Whether a file that starts with `head` is other than JSON Lines, whatever its name says."""
+    first, *rest = re.split(rb"[\r\n]", head.lstrip(), maxsplit=1)
+    first = first.rstrip()
+    if first.startswith(b"["):
+        return True
+    return first == b"{" or (kind == "json" and bool(rest) and first.startswith(b"{") and not first.endswith(b"}"))
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, RecursionError):
+        return "the JSON is nested too deep. Flatten it."
+    if not isinstance(error, json.JSONDecodeError):
+        return "the JSON holds a number with too many digits. Write it as text, in quotes."
+    here, before = error.doc[error.pos : error.pos + 30], error.doc[: error.pos][-200:].rstrip()
+    if here.startswith("```"):
+        fix = "Remove the Markdown code fence."
+    elif here.startswith(("//", "/*", "#")):
+        fix = "Remove the comment, which JSON does not allow."
+    elif here.strip() == "," or (here.startswith(("}", "]")) and before.endswith(",")) or "trailing comma" in error.msg:
+        fix = "Remove the trailing comma, which JSON does not allow."
+    elif here.startswith("'"):
+        fix = "JSON needs double quotes: write the file with json.dumps, not str."
+    elif not here.strip() or error.msg.startswith("Unterminated"):
+        fix = "It looks cut short: complete or remove it."
+    else:
+        fix = "Repair it."
+    return f"this is not valid JSON ({error.msg.removesuffix(' at')} at {here!r}). {fix}"
+
+
+class _Text:
+    """A window on the decoded stream. Latin-1 keeps one character a byte, so that planning can tell offsets."""
+
+    def __init__(self, stream: Stream, start: int, stop: int, encoding: str) -> None:
+        stream.seek(start)
+        self._stream, self._stop = stream, stop
+        self._decoder = codecs.getincrementaldecoder(encoding)()
+        self._parse = json.JSONDecoder().raw_decode
+        self._text, self._at, self._ended = "", 0, False
+        self._base, self._lines = start, None if start else 1
+
+    @property
+    def offset(self) -> int:
+        return self._base + self._at
+
+    def _more(self) -> bool:
+        if self._ended:
+            return False
+        held = len(self._text) - self._at
+        if held > MAX_RECORD_BYTES:
+            raise self.error(f"a JSON value is longer than {MAX_RECORD_BYTES} bytes, which is the limit. Split it.")
+        wanted = max(BATCH_BYTES, held)
+        data = self._stream.read(wanted if self._stop == TO_END else min(wanted, self._stop - self._stream.position))
+        self._ended = len(data) < wanted
+        if self._lines is not None:
+            self._lines += self._text.count("\n", 0, self._at)
+        try:
+            fresh = self._decoder.decode(data, self._ended)
+        except UnicodeDecodeError as error:
+            raise DataError(f"{self._stream.name}: {not_utf8(error)}") from error
+        self._text, self._base, self._at = self._text[self._at :] + fresh, self.offset, 0
+        return True
+
+    def peek(self) -> str:
+        """The next character that is not a space, or "" at the end."""
+        while True:
+            self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._more():
+                return self._text[self._at : self._at + 1]
+
+    def take(self, mark: str) -> bool:
+        found = self.peek() == mark
+        self._at += found
+        return found
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = self._parse(self._text, self._at)
+                if end < len(self._text) - _LOOKAHEAD or self._ended:
+                    self._at = end
+                    return value
+            except json.JSONDecodeError as error:
+                cut = error.pos >= len(self._text) - _LOOKAHEAD or error.msg.startswith("Unterminated")
+                if self._ended or not cut:
+                    self._at = error.pos
+                    raise self.error(explain(error)) from error
+            except (ValueError, RecursionError) as error:
+                raise self.error(explain(error)) from error
+            self._more()
+
+    def unexpected(self, wanted: str) -> DataError:
+        return self.error(explain(json.JSONDecodeError(f"Expecting {wanted}", self._text, self._at)))
+
+    def error(self, cause: str) -> DataError:
+        if self._lines is None:
+            return DataError(f"{self._stream.name}, near byte {self.offset}: {cause}")
+        line = self._lines + self._text.count("\n", 0, self._at)
+        return DataError(f"{self._stream.name}, line {line}: {cause}")
+
+
+def iter_values(stream: Stream, start: int, stop: int, *, scanning: bool = False) -> Iterator[tuple[int, Any, int]]:
+    """The offset, value and size of each item in [start, stop), which are offsets that scanning gave.
+
+    While `scanning`, offsets are exact and text in the values is not.
+    """
+    text = _Text(stream, start, stop, "latin-1" if scanning else "utf-8")
+    in_arrays = stream.head.lstrip().startswith(b"[")
+    inside = in_arrays and start > 0
+    while text.peek():
+        if in_arrays and not inside:
+            if not text.take("["):
+                raise text.unexpected("the end of the file")
+            inside = not text.take("]")
+            continue
+        offset = text.offset
+        value = text.value()
+        yield offset, value, text.offset - offset
+        if inside and not text.take(","):
+            if not text.take("]"):
+                raise text.unexpected("',' or ']'")
+            inside = False
+        elif inside and text.peek() == "]":
+            raise text.unexpected("a value")
+    if inside and stop == TO_END:
+        raise text.unexpected("a value or ']'")

@@ -1,0 +1,174 @@
+"""Text lines, JSON Lines and JSON arrays.
+
+Lines are cut at any offset without reading them: a piece owns the lines that start inside it. An array, or objects
+that span lines, must be scanned once to find where its values start.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from shardstream.building.sources.base import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    MAX_RECORD_BYTES,
+    TO_END,
+    OnError,
+    Piece,
+    Planning,
+    SourceBatch,
+)
+from shardstream.building.sources.jsonvalues import explain, iter_values, spans_lines
+from shardstream.building.sources.streams import HEAD_BYTES, Stream, StreamSource, cut_streams, not_utf8
+from shardstream.building.sources.tables.readings import retype
+from shardstream.errors import DataError
+from shardstream.schema import Column
+
+_MAX_COUNTED_BYTES = 2**28  # further into a file, a place gives a byte offset rather than count the lines before it
+
+# The number of a line or value in its piece, its record, and its size in bytes.
+_Found = tuple[int, Any, int]
+
+
+def plan(planning: Planning) -> list[Piece]:
+    kind = planning.facts["kind"]
+    planning.facts["types"] = [column.to_json() for column in planning.declared.values()]
+
+    def cut(stream: Stream, step: int) -> list[Piece] | None:
+        if kind == "text" or not spans_lines(stream.head, kind):
+            return None
+        pieces, start, first = [], 0, 0
+        for number, (offset, _, _) in enumerate(iter_values(stream, 0, TO_END, scanning=True)):
+            if number and offset - start >= step:
+                pieces.append(Piece.of(stream.entry, start, offset, offset - start, first))
+                start, first = offset, number
+        return [*pieces, Piece.of(stream.entry, start, TO_END, stream.position - start, first)]
+
+    return cut_streams(planning, cut, text=True)
+
+
+def _line_end(stream: Stream) -> bytes:
+    return b"\r" if b"\n" not in stream.head and b"\r" in stream.head[:-1] else b"\n"
+
+
+def _through_line_end(stream: Stream, end: bytes) -> bytes:
+    """Read on to the end of the line that the stream is in."""
+    parts, start = [], stream.position
+    while data := stream.read(min(max(1024, stream.position - start), BATCH_BYTES)):
+        line, found, rest = data.partition(end)
+        parts += [line, found]
+        if found:
+            stream.unread(rest)
+            break
+        if stream.position - start > MAX_RECORD_BYTES:
+            raise DataError(
+                f"{stream.name}: the line at byte {start} is longer than {MAX_RECORD_BYTES} bytes, which is the "
+                "limit. Check that the file is text, with one record a line."
+            )
+    return b"".join(parts)
+
+
+def iter_lines(stream: Stream, start: int, stop: int) -> Iterator[list[bytes]]:
+    """The lines that start in [start, stop), without their ends, some at a time."""
+    end = _line_end(stream)
+    stream.seek(max(0, start - 1))
+    tail = _through_line_end(stream, end) if start else b""
+    while stop == TO_END or stream.position < stop:
+        data = stream.read(BATCH_BYTES if stop == TO_END else min(BATCH_BYTES, stop - stream.position))
+        if not data:
+            return
+        tail = data[-1:] if data.endswith(end) else data[-1:] + _through_line_end(stream, end)
+        yield (data + tail[1:]).removesuffix(end).split(end)
+    stream.unread(tail)  # the next piece starts by reading it, and a compressed file cannot step back
+
+
+class Reader(StreamSource):
+    @cached_property
+    def _types(self) -> list[Column]:
+        return [Column.from_json(stored) for stored in self.spec["types"]]
+
+    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        name, kind = self.store.locate(piece.path), self.spec["kind"]
+        if kind != "text" and spans_lines(stream.head, kind):
+            values = enumerate(iter_values(stream, piece.start, piece.stop))
+            found: Iterator[_Found] = ((number, value, size) for number, (_, value, size) in values)
+
+            def place(number: int) -> str:
+                return f"{name}, item {piece.first + number + 1}"
+        else:
+            place = self._line_places(piece)
+            found = self._lines(stream, piece, place, on_error)
+        for numbers, records, weight in _batched(found if kind == "text" else self._objects(found, place, on_error)):
+            data = pa.record_batch([pa.array(records, pa.string())], ["text"]) if kind == "text" else records
+            yield SourceBatch(data, lambda row, numbers=numbers: place(numbers[row]), weight)  # type: ignore[misc]
+
+    def _lines(self, stream: Stream, piece: Piece, place: Callable[[int], str], on_error: OnError) -> Iterator[_Found]:
+        is_text, number = self.spec["kind"] == "text", -1
+        keeps_blank = is_text and self.options.keep_blank_lines
+        decode = json.JSONDecoder().decode
+        for lines in iter_lines(stream, piece.start, piece.stop):
+            for line in lines:
+                number += 1
+                if not (keeps_blank or line.strip()):
+                    continue
+                try:
+                    text = line.decode()
+                    if is_text:
+                        value = text.strip() if self.options.trim else text.removesuffix("\r")
+                    else:
+                        value = decode(text.removeprefix("\ufeff"))  # files that were joined keep their marks
+                except UnicodeDecodeError as error:
+                    on_error(place(number), DataError(not_utf8(error)))
+                except (ValueError, RecursionError) as error:
+                    on_error(place(number), DataError(explain(error)))
+                else:
+                    yield number, value, len(line) + 1
+
+    def _objects(self, found: Iterator[_Found], place: Callable[[int], str], on_error: OnError) -> Iterator[_Found]:
+        types, options = self._types, self.options
+        for number, value, size in found:
+            try:
+                if not isinstance(value, dict):
+                    raise DataError(
+                        f"a record must be a JSON object, but this is {json.dumps(value)[:60]}. "
+                        'Wrap each value, as in {"value": ...}, or read the lines with --input-format text.'
+                    )
+                for column in types:
+                    if value.get(column.name) is not None:
+                        value[column.name] = retype(value[column.name], column, options)
+            except DataError as error:
+                on_error(place(number), error)
+            else:
+                yield number, value, size
+
+    def _line_places(self, piece: Piece) -> Callable[[int], str]:
+        name, before = self.store.locate(piece.path), [] if piece.start else [0]
+
+        def place(number: int) -> str:
+            if piece.start > _MAX_COUNTED_BYTES:
+                return f"{name}, line {number + 1} of those that start at byte {piece.start} or later"
+            if not before:
+                stream = self.new_stream(piece.entry)
+                sizes = (min(16 * HEAD_BYTES, piece.start - 1 - at) for at in range(0, piece.start, 16 * HEAD_BYTES))
+                before.append(1 + sum(stream.read(size).count(_line_end(stream)) for size in sizes))
+            return f"{name}, line {before[0] + number + 1}"
+
+        return place
+
+
+def _batched(found: Iterator[_Found]) -> Iterator[tuple[list[int], list[Any], int]]:
+    numbers, records, weight = [], [], 0
+    for number, record, size in found:
+        numbers.append(number)
+        records.append(record)
+        weight += size
+        if weight >= BATCH_BYTES or len(records) >= BATCH_ROWS:
+            yield numbers, records, weight
+            numbers, records, weight = [], [], 0
+    if records:
+        yield numbers, records, weight

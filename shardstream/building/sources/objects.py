@@ -1,0 +1,191 @@
+"""A map-style dataset (anything with `len` and indexing) or an Arrow table: given as an object, or made by code."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+
+from shardstream.building import usercode
+from shardstream.building.inference import Converter
+from shardstream.building.sources.base import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    OnError,
+    Piece,
+    SourceBatch,
+    even_pieces,
+    merged,
+)
+from shardstream.errors import DataError, SchemaError, TransformError, UsageError
+from shardstream.manifest import digest
+from shardstream.storage import Entry
+
+_SAMPLES = 8
+
+
+def is_object(source: Any) -> bool:
+    """Whether `source` holds records, rather than naming files."""
+    if isinstance(source, (list, tuple)):
+        return any(not isinstance(item, str) and not hasattr(item, "__fspath__") for item in source[:1])
+    return not isinstance(source, (str, bytes)) and not hasattr(source, "__fspath__")
+
+
+def as_record(item: Any) -> Any:
+    """A pair is `data` and `label`, as torch's datasets mean it. Longer tuples are numbered."""
+    if isinstance(item, Mapping):
+        return item
+    if not isinstance(item, tuple):
+        return {"data": item}
+    if hasattr(item, "_fields"):
+        return dict(zip(item._fields, item, strict=True))
+    names = ("data", "label") if len(item) <= 2 else [f"column_{number + 1}" for number in range(len(item))]
+    return dict(zip(names, item, strict=False))
+
+
+def _make(code: str) -> Any:
+    function = usercode.load(code)
+    try:
+        return function()
+    except (Exception, SystemExit) as error:
+        raise TransformError(f"{code} failed: {usercode.describe_failure(error)}") from error
+
+
+def _usable(dataset: Any, name: str) -> Any:
+    if isinstance(dataset, pa.RecordBatch):
+        return pa.Table.from_batches([dataset])
+    if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+        try:
+            return pa.Table.from_pandas(dataset, preserve_index=False)
+        except (pa.ArrowException, ValueError, OverflowError) as error:
+            raise SchemaError(f"{name} has no Arrow form ({error}). Give each column one type.") from error
+    indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not indexed or isinstance(dataset, (Mapping, str, bytes)):
+        raise UsageError(
+            f"{name} is a {type(dataset).__name__}, not a list, a table or a dataset with len() and indexing. "
+            "Write the records of a generator with ShardWriter, and pass a dict of columns as pyarrow.table(columns)."
+        )
+    return dataset
+
+
+def _weight(value: Any, depth: int = 0) -> int:
+    if isinstance(value, (bytes, bytearray, str)):
+        return len(value)
+    if isinstance(value, Mapping) and depth < 4:
+        return sum(_weight(item, depth + 1) for item in value.values())
+    if isinstance(value, (list, tuple)) and value and depth < 4:
+        return len(value) * _weight(value[0], depth + 1)
+    if hasattr(value, "getbands"):  # an image
+        return int(value.width * value.height * len(value.getbands()))
+    size = getattr(value, "nbytes", 8)
+    return size if isinstance(size, int) else 8
+
+
+def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], list[Piece]]:
+    """Of code, the pieces' stamp is the text of its file. Of data in memory, it is the content."""
+    is_code = isinstance(source, str)
+    name = source if is_code else "the source"
+    dataset = _usable(_make(source) if is_code else source, name)
+    count = len(dataset)
+    if not count:
+        raise DataError(f"{name} has no records. Check what it reads.")
+    if isinstance(dataset, pa.Table):
+        weight = dataset.nbytes
+    else:
+        weights = []
+        for index in sorted({count * number // _SAMPLES for number in range(_SAMPLES)}):
+            try:
+                weights.append(_weight(as_record(dataset[index])))
+            except Exception:  # reading reports it, where it can be skipped
+                continue
+        weight = count * sum(weights) // max(len(weights), 1)
+    weight = max(weight, count)
+    if is_code:
+        path = usercode.locate(source)
+        facts, stamp = {"kind": "code", "code": source}, digest(path.read_bytes()) if path else ""
+    else:
+        facts, stamp = {"kind": "object"}, _content_stamp(dataset)
+    entry = Entry(type(dataset).__name__, count, stamp)
+    return facts, even_pieces(entry, count, weight, max(1, sizing(weight)))
+
+
+def _content_stamp(dataset: Any) -> str:
+    """So that a build of other data into the same folder is not taken for a rerun.
+
+    A dataset that computes its items may give new ones at every call, so only its class and length identify it.
+    """
+    if isinstance(dataset, pa.Table):
+        batches: Any = dataset.to_batches(BATCH_ROWS)
+    elif isinstance(dataset, (list, tuple)) or hasattr(dataset, "__array_interface__"):
+        batches = (_stored_form(dataset[at : at + 256]) for at in range(0, len(dataset), 256))
+    else:
+        return type(dataset).__qualname__
+    return digest("".join(_batch_stamp(batch) for batch in batches).encode())
+
+
+def _stored_form(items: Sequence[Any]) -> Any:
+    try:
+        return Converter(None, raw_arrays=False).from_records(list(map(as_record, items)), str)
+    except SchemaError:
+        return items
+
+
+def _batch_stamp(batch: Any) -> str:
+    if isinstance(batch, pa.RecordBatch):
+        return digest(memoryview(batch.schema.serialize())) + digest(memoryview(batch.serialize()))
+    return digest(re.sub(" at 0x[0-9a-f]+", "", ascii(batch)).encode())
+
+
+class Reader:
+    def __init__(self, spec: Mapping[str, Any], held: Any) -> None:
+        self._code, self._held = spec.get("code"), held
+        self._name = self._code or "the source"
+
+    @cached_property
+    def _dataset(self) -> Any:
+        return _usable(_make(self._code) if self._code else self._held, self._name)
+
+    def close(self) -> None:
+        self.__dict__.pop("_dataset", None)
+
+    def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
+        for piece in merged(pieces):
+            if len(self._dataset) != piece.size:
+                raise DataError(
+                    f"{self._name} had {piece.size} records when the build was planned, and has {len(self._dataset)} "
+                    "now. Make it give the same records every time, or build into a fresh folder."
+                )
+            yield from self._table(piece) if isinstance(self._dataset, pa.Table) else self._items(piece, on_error)
+
+    def _batch(self, data: Any, indices: Sequence[int], piece: Piece) -> SourceBatch:
+        weight = piece.weight * len(indices) // (piece.stop - piece.start)
+        return SourceBatch(data, lambda row: f"{self._name}, item {indices[row]}", weight)
+
+    def _table(self, piece: Piece) -> Iterator[SourceBatch]:
+        start, rows = piece.start, piece.stop - piece.start
+        for batch in self._dataset.slice(start, rows).to_batches(max(1, BATCH_BYTES * rows // piece.weight)):
+            if len(batch):
+                yield self._batch(batch, range(start, start + len(batch)), piece)
+                start += len(batch)
+
+    def _items(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        records, indices, weight = [], [], 0
+        for index in range(piece.start, piece.stop):
+            try:
+                record = as_record(self._dataset[index])
+            except Exception as error:
+                failure = TransformError(f"the dataset failed: {usercode.describe_failure(error)}")
+                failure.__cause__ = error
+                on_error(f"{self._name}, item {index}", failure)
+                continue
+            records.append(dict(record))  # a transform may change its record, and a dataset may reuse one
+            indices.append(index)
+            weight += _weight(record)
+            if weight >= BATCH_BYTES or len(records) >= BATCH_ROWS:
+                yield self._batch(records, indices, piece)
+                records, indices, weight = [], [], 0
+        if records:
+            yield self._batch(records, indices, piece)

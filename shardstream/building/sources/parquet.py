@@ -1,0 +1,108 @@
+"""Parquet files that anything wrote. Pieces are ranges of records, cut at row groups where those are small enough."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+from shardstream.building.sources.base import (
+    TO_END,
+    OnError,
+    Piece,
+    Planning,
+    Source,
+    SourceBatch,
+    record_places,
+    report_file,
+)
+from shardstream.errors import DataError
+from shardstream.formats import Description
+from shardstream.formats.caching import SharedCache
+from shardstream.formats.parquet import describe, iter_arrow, merge
+from shardstream.manifest import Shard
+from shardstream.reading.finding import map_files
+from shardstream.schema import Column, Schema
+from shardstream.storage import Entry, Store
+
+_KEPT_SHARDS = 1024
+
+
+def plan(planning: Planning) -> list[Piece]:
+    def examine(entry: Entry) -> Description | DataError:
+        try:
+            return describe(planning.store, entry, thorough=False)
+        except DataError as error:
+            return error
+
+    examined = map_files(planning.store, examine, planning.entries)
+    described = [found for found in examined if isinstance(found, Description)]
+    if failures := [found for found in examined if isinstance(found, DataError)]:
+        if not described:
+            raise failures[0]
+        planning.notes.append(
+            f"{len(failures)} file(s) cannot be read, and need --max-errors. The first: {failures[0]}"
+        )
+    planning.facts["columns"] = [column.to_json() for column in merge(described)]
+    steps = planning.steps(sum(shard_weight(found.shard) for found in described))
+    pieces = []
+    for entry, found in zip(planning.entries, examined, strict=True):
+        pieces += (
+            [Piece.of(entry, 0, TO_END, 1)] if isinstance(found, DataError) else cut_shard(entry, found.shard, *steps)
+        )
+    return pieces
+
+
+def shard_weight(shard: Shard) -> int:
+    return sum(segment.bytes for segment in shard.segments)
+
+
+def cut_shard(entry: Entry, shard: Shard, step: int, forward_step: int) -> list[Piece]:
+    """A unit is read from its front, so it is cut only where it outweighs `forward_step`."""
+    pieces, first = [], 0
+    for records, stride, size in shard.segments:
+        unit = min(stride, records)
+        unit_weight = max(1.0, size * unit / records)
+        if unit_weight > forward_step:
+            inner = np.unique(
+                np.linspace(0, unit, min(unit, int(np.ceil(unit_weight / forward_step))) + 1).astype(np.int64)
+            )
+            starts = (np.arange(0, records, unit)[:, None] + inner[:-1]).ravel()
+        else:
+            starts = np.arange(0, records, unit * max(1, int(step / unit_weight)))
+        edges = [*starts[starts < records].tolist(), records]
+        for start, stop in pairwise(edges):
+            pieces.append(Piece.of(entry, first + start, first + stop, size * (stop - start) // records))
+        first += records
+    return pieces
+
+
+def read_shard(store: Store, shard: Shard, schema: Schema, piece: Piece) -> Iterator[SourceBatch]:
+    name, start = store.locate(shard.path), piece.start
+    for batch in iter_arrow(store, shard, schema, piece.start, piece.stop):
+        if len(batch):
+            weight = piece.weight * len(batch) // (piece.stop - piece.start)
+            yield SourceBatch(batch, record_places(name, start), weight, schema)
+            start += len(batch)
+
+
+class Reader(Source):
+    @cached_property
+    def _schema(self) -> Schema:
+        return tuple(map(Column.from_json, self.spec["columns"]))
+
+    @cached_property
+    def _shards(self) -> SharedCache[Shard]:
+        return SharedCache(_KEPT_SHARDS, lambda _: 1)
+
+    def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        try:
+            shard = self._shards.get(piece.entry, lambda: describe(self.store, piece.entry, thorough=False).shard)
+        except DataError as error:
+            if piece.stop != TO_END:
+                raise
+            return report_file(self.store.locate(piece.path), error, on_error)
+        whole = piece._replace(stop=shard.records) if piece.stop == TO_END else piece
+        yield from read_shard(self.store, shard, self._schema, whole)

@@ -1,0 +1,124 @@
+"""From a source as users name it to pieces, and from a stored spec back to a reader."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any, cast
+
+from shardstream.building import usercode
+from shardstream.building.inference import OTHERS, parse_schema
+from shardstream.building.sources import archives, datasets, files, kinds, lines, objects, parquet, tfrecords
+from shardstream.building.sources.base import Piece, Planning, Source
+from shardstream.building.sources.options import SourceOptions
+from shardstream.building.sources.tables import source as tables
+from shardstream.errors import DataError, UsageError
+from shardstream.reading.finding import name_source, refuse_stale_shards
+from shardstream.schema import Schema
+from shardstream.storage import Store, expand
+
+SPEC_VERSION = 1
+
+_JSON = ("encoding", "column_types", "date_format", "decimal")
+_TABLE = (*_JSON, "delimiter", "quote", "null_values", "skip_rows", "header_rows", "skip_footer", "trim")
+# The module that reads each kind, and the options that mean something to it.
+_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+    "files": (files, ("label_from_folder", "classes")),
+    "csv": (tables, _TABLE),
+    "tsv": (tables, _TABLE),
+    "jsonl": (lines, _JSON),
+    "json": (lines, _JSON),
+    "text": (lines, ("encoding", "trim", "keep_blank_lines")),
+    "webdataset": (archives, ()),
+    "parquet": (parquet, ()),
+    "tfrecord": (tfrecords, ()),
+    "tfrecord-bytes": (tfrecords, ()),
+    "dataset": (datasets, ()),
+    "code": (objects, ()),
+    "object": (objects, ()),
+}
+
+
+@dataclass(frozen=True)
+class SourcePlan:
+    spec: dict[str, Any]  # small JSON for `open_source`, with no secret
+    pieces: Sequence[Piece]  # in the source's order
+    fingerprint: str  # of the inputs and how they are read, whatever the cut and wherever they lie
+    notes: Sequence[str] = ()  # choices that the user should be shown
+    schema: Schema | None = None  # the exact types, if the source is a shardstream dataset
+
+
+def plan_source(
+    source: Any,
+    options: SourceOptions,
+    storage_options: Mapping[str, Any] | None,
+    *,
+    piece_bytes: int | Callable[[int], int],
+    declared: Schema | None = None,
+) -> SourcePlan:
+    """`piece_bytes` may be a function of the whole source's weight. `declared` gives types to the input's columns."""
+    sizing = piece_bytes if callable(piece_bytes) else lambda _: piece_bytes
+    if objects.is_object(source) or (usercode.is_spec(source) and not os.path.exists(source)):
+        facts, pieces = objects.plan(source, sizing)
+        _check_options(facts["kind"], options)
+        return _finished(facts, options, pieces)
+    typed = parse_schema(options.column_types) if options.column_types else ()
+    types = {column.name: column for column in (*(declared or ()), *typed) if column != OTHERS}
+    if catalog := datasets.published(source, options, storage_options):
+        _check_options("dataset", options)
+        facts, pieces = datasets.plan(catalog, sizing)
+        return _finished(facts, options, pieces, schema=catalog.manifest.schema)
+    store, listed = expand(source, storage_options)
+    if not listed:
+        raise DataError(f"{name_source(source)} holds no files. Check the path; hidden files are left out.")
+    kind, entries, notes = kinds.choose(store, listed, options)
+    _check_options(kind, options)
+    if kind in ("parquet", "tfrecord"):
+        refuse_stale_shards(store, listed, entries, source)
+    facts = {"kind": kind, "root": store.url, "typed": [column.name for column in typed if column != OTHERS]}
+    planning = Planning(store, entries, options, sizing, types, facts, notes)
+    pieces = _KINDS[kind][0].plan(planning)
+    if not pieces or (kind != "files" and not any(entry.size for entry in entries)):
+        raise DataError(f"{name_source(source)} holds no records. Check that it was exported or downloaded whole.")
+    return _finished(facts, options, pieces, notes)
+
+
+def _check_options(kind: str, options: SourceOptions) -> None:
+    for option in fields(options):
+        if option.name not in ("input_format", *_KINDS[kind][1]) and getattr(options, option.name) != option.default:
+            raise UsageError(
+                f"--{option.name.replace('_', '-')} means nothing for this source, which is read as {kind}. "
+                "Leave it out, or name the kind of input with --input-format."
+            )
+
+
+def _finished(
+    facts: dict[str, Any],
+    options: SourceOptions,
+    pieces: Sequence[Piece],
+    notes: Sequence[str] = (),
+    schema: Schema | None = None,
+) -> SourcePlan:
+    spec = {"version": SPEC_VERSION, **facts, "options": asdict(options)}
+    running = hashlib.sha256(json.dumps([facts["kind"], spec["options"]]).encode())
+    last = None
+    for piece in pieces:
+        if piece.path != last:
+            running.update(f"{piece.path!a} {piece.size} {piece.stamp!a}\n".encode())
+            last = piece.path
+    return SourcePlan(spec, pieces, running.hexdigest()[:16], notes, schema)
+
+
+def open_source(spec: Mapping[str, Any], storage_options: Mapping[str, Any] | None, held: Any = None) -> Source:
+    """`held` is the source itself, where the spec's kind is "object"."""
+    if spec.get("version") != SPEC_VERSION or spec.get("kind") not in _KINDS:
+        raise DataError(
+            "the build was planned by another version of shardstream. Use that, or build into a fresh folder."
+        )
+    module = _KINDS[spec["kind"]][0]
+    if module is objects:
+        return cast(Source, objects.Reader(spec, held))
+    return cast(Source, module.Reader(Store(spec["root"], storage_options), SourceOptions(**spec["options"]), spec))

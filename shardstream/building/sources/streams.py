@@ -1,0 +1,260 @@
+"""An input file as one run of bytes: decompressed and, if it is text, in UTF-8 with no byte-order mark.
+
+Offsets count those bytes. A plain file is entered anywhere; any other is read forward from its front.
+"""
+
+from __future__ import annotations
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from shardstream.building.sources.base import (
+    TO_END,
+    OnError,
+    Piece,
+    Planning,
+    Source,
+    SourceBatch,
+    even_pieces,
+    report_file,
+)
+from shardstream.errors import DamagedError, DataError, ShardstreamError
+from shardstream.reading.finding import map_files
+from shardstream.storage import Entry, Store
+
+HEAD_BYTES = 2**16
+MAX_EXPANSION = 2000  # of a compressed file; gzip itself stops at 1032
+_FREE_BYTES = 2**28  # what any compressed file may expand to
+_STEP_BYTES = 2**20
+
+_COMPRESSIONS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
+    (b"\x1f\x8b",): lambda file: gzip.GzipFile(fileobj=file),
+    (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18"): lambda file: pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd"),
+    tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.BZ2File,
+    (b"\xfd7zXZ\0",): lzma.LZMAFile,
+}
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_EXPORT = "Save the sheet as CSV UTF-8, and build from that."
+_NOT_TEXT = {
+    b"\xd0\xcf\x11\xe0": f"an Excel workbook, not text. {_EXPORT}",
+    b"PAR1\x15": "a Parquet file, not text. Pass --input-format parquet.",
+    b"%PDF-": "a PDF document, not text. Export its data as CSV.",
+    b"SQLite format 3\0": "an SQLite database, not text. Export a table as CSV.",
+}
+LFS_POINTER = b"version https://git-lfs.github.com/spec/"
+LFS_ADVICE = "a Git LFS pointer, not the file that it stands for. Run `git lfs pull`."
+
+
+class Stream:
+    """A cursor in one file. `head` holds the first HEAD_BYTES or more."""
+
+    def __init__(self, store: Store, entry: Entry, *, text: bool, encoding: str | None = None) -> None:
+        self.entry, self.name = entry, store.locate(entry.path)
+        self._store, self._text, self._encoding = store, text, encoding
+        self._front = store.read(entry.path, 0, min(entry.size, HEAD_BYTES))
+        self._open()
+
+    def _open(self) -> None:
+        self._raw = _Counted(self._store, self.entry, self._front)
+        opener = self.decompressor(self._front)
+        self._file = opener(self._raw) if opener else self._raw
+        self._expanded = self._mark_bytes = self.position = 0
+        self._decoder: codecs.IncrementalDecoder | None = None
+        head = self._pull(HEAD_BYTES)
+        if head.startswith(LFS_POINTER):
+            raise DataError(f"{self.name} is {LFS_ADVICE}")
+        if self._text:
+            head = self._start_text(head)
+        self.seekable = opener is None and self._decoder is None
+        self.head, self._held = head, bytearray(head)
+
+    def decompressor(self, front: bytes) -> Callable[[Any], Any] | None:
+        """What makes a file of the decompressed bytes from one of the stored bytes."""
+        return next((opener for magic, opener in _COMPRESSIONS.items() if front.startswith(magic)), None)
+
+    def _start_text(self, head: bytes) -> bytes:
+        mark, encoding = next(((mark, name) for mark, name in _MARKS if head.startswith(mark)), (b"", self._encoding))
+        self.encoding = encoding or _unmarked_encoding(head, self.name)
+        self._mark_bytes = len(mark)
+        if self.encoding in ("utf-8", "utf-8-sig"):
+            return head[len(mark) :]
+        self._decoder = codecs.getincrementaldecoder(self.encoding)()
+        return self._transcoded(head[len(mark) :])
+
+    def _pull(self, count: int) -> bytes:
+        try:
+            data: bytes = self._file.read(count)
+        except ShardstreamError:
+            raise
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
+            raise DamagedError(
+                f"{self.name}: the compressed data is damaged or cut short ({error}). Copy or download the file again."
+            ) from error
+        self._expanded += len(data)
+        if self._expanded > _FREE_BYTES + MAX_EXPANSION * self._raw.position:
+            raise DataError(
+                f"{self.name} expands to more than {MAX_EXPANSION} times its size, which is the limit. "
+                "If that is right, decompress it first."
+            )
+        return data
+
+    def _transcoded(self, data: bytes) -> bytes:
+        if self._decoder is None:
+            return data
+        try:
+            return self._decoder.decode(data, final=not data).encode()
+        except UnicodeError as error:
+            raise DataError(
+                f"{self.name} is not {self.encoding} throughout ({error}). Name its encoding with --encoding."
+            ) from error
+
+    def read(self, count: int) -> bytes:
+        """Fewer than `count` bytes only at the end."""
+        while len(self._held) < count:
+            data = self._pull(min(count - len(self._held), 16 * _STEP_BYTES) if self.seekable else _STEP_BYTES)
+            self._held += self._transcoded(data)
+            if not data:
+                break
+        taken = bytes(memoryview(self._held)[:count])
+        del self._held[:count]
+        self.position += len(taken)
+        return taken
+
+    def unread(self, data: bytes) -> None:
+        """Put back the bytes that were read last."""
+        self._held[:0] = data
+        self.position -= len(data)
+
+    def seek(self, offset: int) -> None:
+        """Past the end, `read` gives nothing."""
+        if self.seekable and not self.position <= offset <= self.position + len(self._held):
+            self._raw.position, self.position = offset + self._mark_bytes, offset
+            self._held.clear()
+        elif offset < self.position:
+            self._open()
+        while self.position < offset and self.read(min(offset - self.position, _STEP_BYTES)):
+            pass
+
+    def estimate_length(self) -> int:
+        """Exact for a plain file and for a small one. It reads on, so seek afterwards."""
+        if self.seekable:
+            return self.entry.size - self._mark_bytes
+        self.seek(4 * _STEP_BYTES)
+        known = self.position + len(self._held)
+        return known * self.entry.size // max(1, min(self._raw.position, self.entry.size))
+
+
+class _Counted(io.RawIOBase):
+    """The stored bytes. Small reads, such as decompressors make, are served from a buffer that grows with use."""
+
+    def __init__(self, store: Store, entry: Entry, front: bytes) -> None:
+        self._store, self._entry = store, entry
+        self._buffer, self._buffer_start = front, 0
+        self.position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int = -1, /) -> bytes:
+        start = min(self.position, self._entry.size)
+        stop = self._entry.size if size < 0 else min(start + size, self._entry.size)
+        end = self._buffer_start + len(self._buffer)
+        if start < stop and not (self._buffer_start <= start and stop <= end):
+            onward = self._buffer_start <= start <= end
+            ahead = min(2 * len(self._buffer), 8 * _STEP_BYTES) if onward else HEAD_BYTES
+            self._buffer = self._store.read(self._entry.path, start, min(max(stop, start + ahead), self._entry.size))
+            self._buffer_start = start
+        self.position += stop - start
+        return self._buffer[start - self._buffer_start : stop - self._buffer_start]
+
+
+def _unmarked_encoding(head: bytes, name: str) -> str:
+    if head.startswith(b"PK\x03\x04"):
+        sheet = any(part in head for part in (b"[Content_Types].xml", b"xl/", b"opendocument"))
+        what = f"an Excel or OpenDocument workbook, not text. {_EXPORT}" if sheet else "a ZIP archive. Unpack it first."
+        raise DataError(f"{name} is {what}")
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise DataError(f"{name} is {what}")
+    even, odd = head[:2048:2].count(0), head[1:2048:2].count(0)
+    if max(even, odd) > max(1, min(len(head), 2048) // 8) and min(even, odd) * 8 < max(even, odd):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"
+
+
+def not_utf8(error: UnicodeDecodeError) -> str:
+    """Legacy code pages cannot be told apart for sure, so the user is shown the likeliest and asked."""
+    around = error.object[max(0, error.start - 15) : error.start + 15].decode("cp1252", "replace")
+    return (
+        f"the text is not UTF-8 (byte 0x{error.object[error.start]:02x}). If {around!r} reads right, pass "
+        "--encoding windows-1252; otherwise name its encoding, such as windows-1251, gbk or shift-jis."
+    )
+
+
+class StreamSource(Source):
+    """Keeps the last stream open, so that later pieces of a compressed file carry on from the earlier ones."""
+
+    _stream: Stream | None = None
+
+    def new_stream(self, entry: Entry) -> Stream:
+        return Stream(self.store, entry, text=True, encoding=self.options.encoding)
+
+    def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        stream, self._stream = self._stream, None  # one that fails is not kept
+        if stream is None or stream.entry != piece.entry:
+            try:
+                stream = self.new_stream(piece.entry)
+            except DataError as error:
+                return report_file(self.store.locate(piece.path), error, on_error)
+        yield from self.read_stream(stream, piece, on_error)
+        self._stream = stream
+
+    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        self._stream = None
+
+
+def cut_streams(planning: Planning, cut: Callable[[Stream, int], list[Piece] | None], *, text: bool) -> list[Piece]:
+    """Pieces of all files. `cut` takes a stream and a step; where it gives None, any offset may start a piece."""
+    store, entries = planning.store, planning.entries
+    stored = sum(entry.size for entry in entries)
+    small = planning.steps(stored)[0] // 8  # too small to cut even if it is compressed, so not worth a request
+
+    def measure(entry: Entry) -> tuple[int, bool]:
+        if entry.size <= small:
+            return entry.size, True
+        try:
+            stream = Stream(store, entry, text=text, encoding=planning.options.encoding)
+            return stream.estimate_length(), stream.seekable
+        except DataError:
+            return 0, True  # reading reports it, where it can be skipped
+
+    measured = map_files(store, measure, entries)
+    step, forward_step = planning.steps(sum(length for length, _ in measured))
+
+    def pieces_of(number: int) -> list[Piece]:
+        entry, (length, seekable) = entries[number], measured[number]
+        wanted = step if seekable else forward_step
+        if length <= wanted:
+            return [Piece.of(entry, 0, TO_END, length)]
+        found = cut(Stream(store, entry, text=text, encoding=planning.options.encoding), wanted)
+        *pieces, last = found or even_pieces(entry, length, length, wanted)
+        return [*pieces, last._replace(stop=TO_END)]
+
+    return [piece for pieces in map_files(store, pieces_of, range(len(entries))) for piece in pieces]

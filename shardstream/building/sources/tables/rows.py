@@ -1,0 +1,253 @@
+"""Splitting delimited text into rows of text cells.
+
+There is one grammar, that of `split_rows`. Where a chunk's quotes are regular and its rows are of one width, Arrow's
+parser gives the same cells many times faster, and is used instead.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
+
+from shardstream.building.sources.base import BATCH_BYTES, TO_END
+from shardstream.building.sources.streams import Stream, not_utf8
+from shardstream.errors import DataError
+
+MAX_ROW_BYTES = 2**28
+
+LINE_END = re.compile(rb"\r\n|\r|\n")
+_LF, _CR = 10, 13
+
+
+@dataclass(frozen=True)
+class Dialect:
+    delimiter: bytes
+    quote: bytes  # empty if nothing quotes
+    spaced: bool = False  # a space follows each delimiter, and is no part of the cell
+
+    @cached_property
+    def opening(self) -> re.Pattern[bytes]:
+        return re.compile((b" *" if self.spaced else b"") + re.escape(self.quote) if self.quote else b"(?!)")
+
+    @cached_property
+    def bare(self) -> re.Pattern[bytes]:
+        return re.compile(b"[^\r\n%s]*" % re.escape(self.delimiter))
+
+
+class Row(NamedTuple):
+    start: int
+    stop: int  # past the line end
+    cells: list[bytes]
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a table lies in its file."""
+
+    dialect: Dialect
+    names: tuple[str, ...]  # "" for a column with no name
+    start: int  # the offset of the first row of data
+    line: int
+    skipped: str = ""  # the first line of a title that was found and left out
+
+
+@dataclass
+class Chunk:
+    """Whole rows of a table. Blank rows and repeats of the header are gone."""
+
+    columns: list[pa.Array]
+    offsets: np.ndarray  # of each row
+    lines: np.ndarray
+    faults: list[tuple[int, str]]  # the line and cause of each row that could not be split
+    size: int
+    dropped: int = 0  # repeats of the header
+
+
+def split_rows(data: bytes, dialect: Dialect, final: bool, at: int = 0) -> Iterator[Row]:
+    """The rows of `data`. Unless it is `final`, they stop before one that may go on."""
+    while at < len(data):
+        end = LINE_END.search(data, at)
+        line = data[at : end.start() if end else len(data)]
+        row: Row | None = Row(at, end.end() if end else len(data), line.split(dialect.delimiter))
+        if dialect.quote and dialect.quote in line:
+            row = _quoted_row(data, dialect, final, at, end.end() if end else len(data))
+        elif dialect.spaced and row:
+            row.cells[1:] = [cell.lstrip(b" ") for cell in row.cells[1:]]
+        if row is None or (row.stop == len(data) and not final):
+            return
+        yield row
+        at = row.stop
+
+
+def _quoted_row(data: bytes, dialect: Dialect, final: bool, start: int, next_line: int) -> Row | None:
+    """A row with a faulty quote ends with its first line, so that one stray quote costs one row."""
+    quote, cells, at = dialect.quote, [], start
+    advice = "Double each quote inside a field, or pass --quote none if this table does not quote its fields."
+    while True:
+        if opened := dialect.opening.match(data, at):
+            close = data.find(quote, opened.end())
+            while close >= 0 and data[close + 1 : close + 2] == quote:
+                close = data.find(quote, close + 2)
+            if close < 0:
+                return Row(start, next_line, [], f"a quote is never closed. {advice}") if final else None
+            after = dialect.bare.match(data, close + 1)
+            if after is None or after[0].strip(b" "):
+                return Row(start, next_line, [], f"text follows a closing quote. {advice}")
+            cells.append(data[opened.end() : close].replace(quote * 2, quote))
+        elif after := dialect.bare.match(data, at):
+            cells.append(after[0].lstrip(b" ") if dialect.spaced and cells else after[0])
+        at = after.end() if after else at
+        if data[at : at + 1] != dialect.delimiter:
+            end = LINE_END.match(data, at)
+            return Row(start, end.end() if end else at, cells)
+        at += 1
+
+
+def iter_chunks(stream: Stream, layout: Layout, start: int, stop: int, line: int, strict: bool) -> Iterator[Chunk]:
+    """The rows in [start, stop), both of which are row boundaries. `strict` raises on text that is not UTF-8."""
+    stream.seek(start)
+    data = b""
+    while True:
+        wanted = max(BATCH_BYTES, len(data))
+        fresh = stream.read(wanted if stop == TO_END else max(0, min(wanted, stop - stream.position)))
+        data, final = data + fresh, len(fresh) < wanted
+        ends = _line_ends(data)
+        chunk = _split_fast(data, layout, final, ends) or _split_slowly(data, layout, final)
+        chunk.lines = line + np.searchsorted(ends, chunk.offsets, "right")
+        chunk.faults = [(line + int(np.searchsorted(ends, at, "right")), cause) for at, cause in chunk.faults]
+        if strict and (wrong := next((fault for fault in chunk.faults if "not UTF-8" in fault[1]), None)):
+            raise DataError(f"{stream.name}, line {wrong[0]}: {wrong[1]}")
+        chunk.offsets = chunk.offsets + start
+        if chunk.size:
+            yield _tidied(chunk, layout)
+        if final:
+            return
+        line += int(np.searchsorted(ends, chunk.size, "right"))
+        data, start = data[chunk.size :], start + chunk.size
+        if len(data) > MAX_ROW_BYTES:
+            raise DataError(
+                f"{stream.name}, line {line}: the row is longer than {MAX_ROW_BYTES} bytes, which is the limit. "
+                "If a stray quote opens it, close that, or pass --quote none."
+            )
+
+
+def _line_ends(data: bytes) -> np.ndarray:
+    """The offset after each line end."""
+    codes = np.frombuffer(data, np.uint8)
+    ends = codes == _LF
+    if b"\r" in data:
+        ends |= (codes == _CR) & ~np.append(ends[1:], False)
+    return np.flatnonzero(ends) + 1
+
+
+def _row_ends(data: bytes, dialect: Dialect, final: bool, ends: np.ndarray) -> np.ndarray | None:
+    """None unless every quote opens a field, closes one or is doubled, so that counting them finds the rows."""
+    ends = ends[ends < len(data)]
+    if dialect.quote and dialect.quote in data:
+        codes = np.frombuffer(b"\n" + data + b"\n", np.uint8)
+        quotes = np.flatnonzero(codes == dialect.quote[0])
+        beside = np.zeros(256, bool)
+        beside[[_LF, _CR, dialect.quote[0], dialect.delimiter[0]]] = True
+        regular = beside[codes[quotes[::2] - 1]].all() and beside[codes[quotes[1::2] + 1]].all()
+        if not regular or (final and len(quotes) % 2):
+            return None
+        ends = ends[np.searchsorted(quotes, ends, "right") % 2 == 0]
+    return np.append(ends, len(data)) if final else ends
+
+
+def _split_fast(data: bytes, layout: Layout, final: bool, line_ends: np.ndarray) -> Chunk | None:
+    dialect = layout.dialect
+    if not data or data.startswith(b"\xef\xbb\xbf") or (dialect.spaced and dialect.quote and dialect.quote in data):
+        return None
+    ends = _row_ends(data, dialect, final, line_ends)
+    if ends is None or not len(ends):
+        return None
+    names = [str(number) for number in range(len(layout.names))]
+    try:
+        table = csv.read_csv(
+            pa.BufferReader(pa.py_buffer(data)[: int(ends[-1])]),
+            csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+            csv.ParseOptions(
+                delimiter=dialect.delimiter.decode(),
+                quote_char=dialect.quote.decode() or False,
+                newlines_in_values=True,
+                ignore_empty_lines=False,
+            ),
+            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), strings_can_be_null=False),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if len(table) != len(ends):
+        return None
+    columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
+    if dialect.spaced:
+        columns[1:] = [pc.utf8_ltrim(column, " ") for column in columns[1:]]
+    return Chunk(columns, np.append(0, ends[:-1]), ends, [], int(ends[-1]))
+
+
+def _split_slowly(data: bytes, layout: Layout, final: bool) -> Chunk:
+    width = len(layout.names)
+    needed = max((at + 1 for at, name in enumerate(layout.names) if name), default=width)
+    kept, offsets, faults, size = [], [], [], 0
+    for start, size, cells, fault in split_rows(data, layout.dialect, final):
+        if not fault and len(cells) != width:
+            if not any(cell.strip() for cell in cells):
+                continue
+            if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
+                fault = _wrong_width(len(cells), needed, data[start:size])
+            cells = (cells + [b""] * width)[:width]
+        try:
+            data[start:size].decode()
+        except UnicodeDecodeError as error:
+            fault = not_utf8(error)
+        if fault:
+            faults.append((start, fault))
+        else:
+            kept.append(cells)
+            offsets.append(start)
+    columns = [
+        pa.array(cells, pa.binary()).view(pa.string()) for cells in (zip(*kept, strict=True) if kept else [[]] * width)
+    ]
+    return Chunk(columns, np.array(offsets, np.int64), np.zeros(0, np.int64), faults, size)
+
+
+def _wrong_width(found: int, wanted: int, row: bytes) -> str:
+    text = row[:60].decode(errors="replace").strip()
+    if text.startswith("```"):
+        fix = "Remove the Markdown code fence."
+    elif found > wanted:
+        fix = "Quote the fields that hold the delimiter, or name the right one with --delimiter."
+    else:
+        fix = "Complete the row; if it is a note below the table, pass --skip-footer 1."
+    return f"the row has {found} field(s), but the header has {wanted}: {text!r}. {fix}"
+
+
+def _tidied(chunk: Chunk, layout: Layout) -> Chunk:
+    blank = _rows_equal(chunk.columns, [""] * len(layout.names))
+    repeats = _rows_equal(chunk.columns, layout.names) if sum(map(bool, layout.names)) > 1 else blank[:0]
+    if not len(blank) and not len(repeats):
+        return chunk
+    keep = np.ones(len(chunk.offsets), bool)
+    keep[blank] = keep[repeats] = False
+    mask = pa.array(keep)
+    columns = [column.filter(mask) for column in chunk.columns]
+    return Chunk(columns, chunk.offsets[keep], chunk.lines[keep], chunk.faults, chunk.size, len(repeats))
+
+
+def _rows_equal(columns: list[pa.Array], cells: list[str] | tuple[str, ...]) -> np.ndarray:
+    rows = np.arange(len(columns[0]))
+    for column, cell in zip(columns, cells, strict=True):
+        if not len(rows):
+            break
+        found = column if len(rows) == len(column) else column.take(rows)
+        rows = rows[np.asarray(pc.equal(pc.ascii_trim_whitespace(found), cell))]
+    return rows

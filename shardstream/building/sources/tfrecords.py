@@ -1,0 +1,135 @@
+"""TFRecord files that anything wrote. Planning scans them once, to learn the columns and where records start."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardstream.building.sources.base import (
+    BATCH_BYTES,
+    TO_END,
+    Cutter,
+    OnError,
+    Piece,
+    Planning,
+    SourceBatch,
+    record_places,
+)
+from shardstream.building.sources.datasets import to_batch
+from shardstream.building.sources.streams import Stream, StreamSource
+from shardstream.errors import DataError
+from shardstream.formats import Description
+from shardstream.formats.tfrecord import layout, merge, sniff
+from shardstream.formats.tfrecord.codec import Status
+from shardstream.formats.tfrecord.decoding import Decoder
+from shardstream.formats.tfrecord.findings import Survey
+from shardstream.formats.tfrecord.streams import Inflater, Stretch, detect_compression, frame_error, scan_stretch
+from shardstream.manifest import Shard
+from shardstream.reading.finding import map_files
+from shardstream.schema import Column, Schema
+from shardstream.storage import Entry, Store
+
+_BYTES_NAME = "data"
+
+
+class _Inflated:
+    def __init__(self, inflater: Inflater) -> None:
+        self._inflater, self._position = inflater, 0
+
+    def read(self, count: int) -> bytes:
+        buffer = memoryview(bytearray(count))
+        filled = self._inflater.fill(self._position, buffer)
+        self._position += filled
+        return bytes(buffer[:filled])
+
+
+class _Frames(Stream):
+    """A record's length can look like the start of compressed data, so TFRecord's own test comes first."""
+
+    def __init__(self, store: Store, entry: Entry) -> None:
+        super().__init__(store, entry, text=False)
+
+    def decompressor(self, front: bytes) -> Callable[[Any], Any] | None:
+        if not sniff(front, self.entry.size) and (other := super().decompressor(front)):
+            return other
+        compression = detect_compression(self._store, self.entry)
+
+        def inflated(raw: Any) -> _Inflated:
+            def read(start: int, stop: int) -> bytes:
+                raw.position = start
+                return bytes(raw.read(stop - start))
+
+            return _Inflated(Inflater(read, self.entry.size, compression, self.name))
+
+        return None if compression == "none" else inflated
+
+
+def _stretches(stream: Stream, start: int, stop: int, first: int) -> Iterator[Stretch]:
+    """The verified records in [start, stop), the first of which has the number `first`."""
+    stream.seek(start)
+    data = b""
+    while True:
+        wanted = max(BATCH_BYTES if start else 2**16, len(data))
+        fresh = stream.read(wanted if stop == TO_END else min(wanted, stop - stream.position))
+        data += fresh
+        status, stretch = scan_stretch(memoryview(data), first, start)
+        if len(stretch.places):
+            yield stretch
+        data, start, first = data[len(stretch.data) :], start + len(stretch.data), first + len(stretch.places)
+        if status not in (Status.SCANNED, Status.CUT_SHORT) or (data and len(fresh) < wanted):
+            raise frame_error(status, f"{stream.name}: record {first}, at byte {start}")
+        if len(fresh) < wanted:
+            return
+
+
+def plan(planning: Planning) -> list[Piece]:
+    as_bytes, step = planning.facts["kind"] == "tfrecord-bytes", planning.fine_step
+
+    def scan(entry: Entry) -> tuple[list[Piece], bool, Description]:
+        stream = _Frames(planning.store, entry)
+        survey, cutter = Survey(stream.name), Cutter(entry, step, 0, 0)
+        for stretch in _stretches(stream, 0, TO_END, 0):
+            cutter.add(
+                stretch.places + stretch.offset, stretch.first + np.arange(len(stretch.places)), len(stretch.data)
+            )
+            if not as_bytes:
+                survey.add(stretch)
+        return cutter.finish(), stream.seekable, Description(Shard(entry.path, 0, 0, (), ""), {}, survey.findings())
+
+    scanned = map_files(planning.store, scan, planning.entries)
+    described = [found for _, _, found in scanned]
+    pieces = planning.final_pieces([(pieces, seekable) for pieces, seekable, _ in scanned])
+    opaque = next((found.shard.path for found in described if found.findings["features"] is None), None)
+    schema = (layout.RECORD_COLUMN,) if as_bytes else () if opaque else merge(described)
+    if pieces and not schema:
+        raise DataError(
+            f"{planning.store.locate(opaque or pieces[0].path)}: the records are not tf.train.Example or "
+            "SequenceExample messages, so they have no columns. Pass --input-format tfrecord-bytes to read each as "
+            f"bytes, in a column named {_BYTES_NAME!r}."
+        )
+    planning.facts["columns"] = [column.to_json() for column in schema]
+    return pieces
+
+
+class Reader(StreamSource):
+    @cached_property
+    def _schema(self) -> Schema:
+        return tuple(map(Column.from_json, self.spec["columns"]))
+
+    @cached_property
+    def _decoder(self) -> Decoder:
+        return Decoder(self._schema, self._schema, self._schema, strict=False)
+
+    def new_stream(self, entry: Entry) -> Stream:
+        return _Frames(self.store, entry)
+
+    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        for stretch in _stretches(stream, piece.start, piece.stop, piece.first):
+            batch = to_batch(self._decoder.decode((stretch.data,), stretch.places), self._schema)
+            if self.spec["kind"] == "tfrecord-bytes":
+                batch = pa.record_batch(batch.columns, [_BYTES_NAME])
+            yield SourceBatch(batch, record_places(stream.name, stretch.first), len(stretch.data), self._schema)
