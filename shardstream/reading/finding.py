@@ -153,7 +153,8 @@ def _kind(store: Store, entry: Entry) -> str:
     if not entry.size:
         return "sidecar" if sidecar or name.endswith("$folder$") else "empty"
     head = bytes(store.read(entry.path, 0, min(entry.size, _HEAD_BYTES)))
-    if head.startswith((b"PAR1", b"PARE")) and not (sidecar and head[4:5].isalnum()):
+    # Four letters are little proof against a name like notes.txt, so there the file's end has to agree.
+    if head[:4] in (b"PAR1", b"PARE") and (not sidecar or store.read(entry.path, entry.size - 4) == head[:4]):
         return "parquet"
     if sniff(head, entry.size):
         return "tfrecord"

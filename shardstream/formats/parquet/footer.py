@@ -34,9 +34,7 @@ def fetch_footer(store: Store, entry: Entry) -> bytes:
         raise DataError(f"{place} is encrypted Parquet, which shardstream cannot read. Write a decrypted copy.")
     length = int.from_bytes(tail[-8:-4], "little") + 8
     if not tail.endswith(MAGIC) or length + len(MAGIC) > entry.size:
-        raise DamagedError(
-            f"{place} does not end in a Parquet footer: it is cut short, or still being written. {RESTORE}"
-        )
+        raise DamagedError(f"{place}: it has no Parquet footer, so it is cut short or still being written. {RESTORE}")
     if length > MAX_FOOTER_BYTES:
         raise DataError(
             f"{place}: the footer takes {length} bytes, past the limit of {MAX_FOOTER_BYTES}. "

@@ -59,15 +59,23 @@ class DenseHolder:
         self.data[at : at + len(array)] = dense_view(array, self._column)
 
     def seal(self) -> None:
-        if self._order is not None and self.data[:1].nbytes <= _NARROW_BYTES:
-            self.data, self._order = self._gather(self._order), None
+        order = self._order
+        # When few of the records are wanted, as in a look-up, they are not worth a pass over all of them.
+        if order is None or self.data[:1].nbytes > _NARROW_BYTES or 8 * len(order) <= len(self.data):
+            return
+        # Copying reads memory in sequence and leaves the column in the cache, which more than pays for itself.
+        cached = _allocate(self.data.shape, self.data.dtype)
+        cached[:] = self.data
+        out = self.data[: len(order)] if len(order) <= len(cached) else None
+        self.data, self._order = _gather(cached, order, out), None
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        return self.data[start:stop].copy() if self._order is None else self._gather(self._order[start:stop])
+        return self.data[start:stop].copy() if self._order is None else _gather(self.data, self._order[start:stop])
 
-    def _gather(self, rows: np.ndarray) -> np.ndarray:
-        out = _allocate((len(rows), *self.data.shape[1:]), self.data.dtype)
-        return self.data.take(rows, axis=0, out=out, mode="clip")  # the default mode goes through a second buffer
+
+def _gather(data: np.ndarray, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    out = _allocate((len(rows), *data.shape[1:]), data.dtype) if out is None else out
+    return data.take(rows, axis=0, out=out, mode="wrap")  # `rows` are in range; the default mode would copy twice
 
 
 class SliceHolder:

@@ -1,0 +1,167 @@
+"""Damage is an error that names its place, and never a wrong record."""
+
+import os
+from contextlib import suppress
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from shardstream.catalog import Catalog
+from shardstream.errors import DamagedError, DataError
+from shardstream.formats import parquet
+from shardstream.formats.parquet import footer
+from shardstream.formats.parquet.index import decode_index
+from shardstream.manifest import Manifest
+from shardstream.reading.opening import open_catalog
+from shardstream.storage import Store
+from tests.parquet.helpers import blocks_of, every_type, exactly, read
+from tests.support.datasets import numbered, write_dataset
+
+SHARD = "part-00000.parquet"
+
+
+def flip(path, bit):
+    with open(path, "r+b") as file:
+        file.seek(bit // 8)
+        byte = file.read(1)[0]
+        file.seek(bit // 8)
+        file.write(bytes([byte ^ 1 << bit % 8]))
+
+
+def chunk_offset(path, group):
+    return pq.read_metadata(path).row_group(group).column(0).data_page_offset
+
+
+def indexed(folder):
+    """Foreign files with the checksums that `index` takes."""
+    store = Store(folder)
+    found = [parquet.describe(store, entry, thorough=True) for entry in store.list()]
+    manifest = Manifest.of("parquet", parquet.merge(found), [each.shard for each in found])
+    return Catalog(manifest, store, store, {path: data for each in found for path, data in each.files.items()})
+
+
+@pytest.mark.parametrize(("compression", "flips"), [(None, 1000), ("zstd", 200)])
+def test_every_flipped_bit_is_noticed(tmp_path, compression, flips):
+    schema, batch, _ = every_type(["int64", "text", "vector", "ragged"])
+    write_dataset(tmp_path, "parquet", [[batch] * 300], schema, compression=compression, expected_bytes=1)
+    catalog = open_catalog(tmp_path)
+    shard = catalog.manifest.shard(0)
+    for number, bit in enumerate(np.random.default_rng(0).integers(32, 8 * shard.bytes, flips).tolist()):
+        flip(tmp_path / SHARD, bit)
+        with pytest.raises(DamagedError, match=rf"{SHARD}(, row group \d|: .* footer)"):
+            read(catalog, streamed_records=None if number % 5 else 100)
+        assert number % 10 or len(list(parquet.verify(catalog, shard))) == 1
+        flip(tmp_path / SHARD, bit)
+
+
+def test_a_flipped_page_header_names_its_row_group(tmp_path):
+    numbered(tmp_path, [3000], "parquet")
+    flip(tmp_path / SHARD, 8 * chunk_offset(tmp_path / SHARD, 3) + 17)
+    with pytest.raises(DamagedError, match=f"{SHARD}, row group 3: bytes"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("streamed_records", [None, 100])
+@pytest.mark.parametrize("name", ["", f"/{SHARD}"])
+def test_a_bad_checksum_is_fetched_again(tmp_path, serve, name, streamed_records):
+    numbered(tmp_path, [1000], "parquet", filler_bytes=200, expected_bytes=2**30)
+    server = serve(tmp_path)
+    catalog = open_catalog(server.url + name, storage_options=server.options)
+    reader = parquet.reader(catalog, catalog.manifest.schema)
+    server.inject("flip", path=SHARD, method="GET")
+    reader.shard(0)
+    server.inject("flip", path=SHARD, method="GET")
+    blocks = blocks_of(catalog, streamed_records=streamed_records)
+    window = reader.window(blocks, np.arange(1000))
+    for number in range(len(blocks)):
+        window.fetch(number)
+    window.seal()
+    assert exactly(window.take(0, 1000)) == exactly(read(tmp_path))
+    assert sum(request.fault == "flip" for request in server.log) == 2
+
+
+@pytest.mark.parametrize("name", ["", SHARD])
+@pytest.mark.parametrize("harm", ["replaced", "truncated", "missing"])
+def test_a_shard_that_changed_is_an_error(tmp_path, name, harm):
+    numbered(tmp_path / "a", [1000], "parquet")
+    numbered(tmp_path / "b", [1000], "parquet", first=1)
+    catalog, path = open_catalog(tmp_path / "a" / name), tmp_path / "a" / SHARD
+    if harm == "replaced":
+        os.replace(tmp_path / "b" / SHARD, path)
+    elif harm == "truncated":
+        os.truncate(path, path.stat().st_size - 1)
+    else:
+        path.unlink()
+    with pytest.raises(DamagedError, match=SHARD):
+        read(catalog)
+
+
+def test_a_foreign_file_that_changes_under_the_same_footer_is_an_error(tmp_path):
+    def write(values):
+        pq.write_table(pa.table({"a": values}), tmp_path / "a.parquet", compression="none", use_dictionary=False)
+
+    write([1, 2, 3, 4])
+    with_index, in_place = indexed(tmp_path), open_catalog(tmp_path)
+    assert with_index.manifest.fingerprint == in_place.manifest.fingerprint
+    reader = parquet.reader(in_place, in_place.manifest.schema)
+    reader.window(blocks_of(in_place), np.arange(4)).fetch(0)
+    write([1, 3, 2, 4])
+    os.utime(tmp_path / "a.parquet", (1, 1))
+    with pytest.raises(DamagedError, match="modified"):
+        reader.window(blocks_of(in_place), np.arange(4)).fetch(0)
+    for streamed_records in (None, 2):
+        with pytest.raises(DamagedError, match="row group 0"):
+            read(with_index, streamed_records=streamed_records)
+
+
+def test_an_indexed_huge_row_group_is_checked_before_each_piece_is_used(tmp_path):
+    values = np.arange(1_000_000)
+    pq.write_table(pa.table({"a": values}), tmp_path / "a.parquet", compression="none", use_dictionary=False)
+    catalog = indexed(tmp_path)
+    assert np.array_equal(read(catalog, streamed_records=100_000)["a"], values)
+    flip(tmp_path / "a.parquet", 8 * 7_000_000)
+    reader, blocks = parquet.reader(catalog, catalog.manifest.schema), blocks_of(catalog, streamed_records=100_000)
+    reader.window(blocks[:1], np.arange(0)).fetch(0)
+    with pytest.raises(DamagedError, match="row group 0"):
+        reader.window(blocks[8:9], np.arange(0)).fetch(0)
+
+
+def _mutations(data, count):
+    random = np.random.default_rng(0)
+    for _ in range(count):
+        changed = bytearray(data)
+        for at in random.integers(0, len(data), random.integers(1, 4)):
+            changed[at] = random.choice([0, 255, changed[at] ^ 1 << random.integers(8)])
+        yield bytes(changed[: random.integers(len(data))] if random.random() < 0.05 else changed)
+
+
+def test_a_malformed_index_is_refused_cleanly(tmp_path):
+    catalog = open_catalog(numbered(tmp_path, [2000], "parquet"))
+    shard, refused = catalog.manifest.shard(0), 0
+    for data in _mutations(catalog.read_index(shard), 1000):
+        try:
+            decode_index(data, shard.bytes, "index")
+        except DataError:
+            refused += 1
+    assert refused > 500
+
+
+def test_a_malformed_foreign_file_raises_only_our_errors(tmp_path):
+    table = pa.table(every_type(["int8", "text", "ragged", "point", "pairs", "price"])[1])
+    pq.write_table(table, tmp_path / "a.parquet", store_schema=False, compression="none")
+    count = int(os.environ.get("FUZZ_FILES", 400))
+    survived = 0
+    for data in _mutations((tmp_path / "a.parquet").read_bytes(), count):
+        (tmp_path / "a.parquet").write_bytes(data)
+        with suppress(DataError):
+            survived += all(len(values) == 3 for values in read(tmp_path / "a.parquet").values())
+    assert 0 < survived < count
+
+
+def test_a_huge_footer_is_refused_unread(tmp_path, monkeypatch):
+    pq.write_table(pa.table({"a": [1]}), tmp_path / "a.parquet")
+    monkeypatch.setattr(footer, "MAX_FOOTER_BYTES", 100)
+    with pytest.raises(DataError, match="past the limit"):
+        open_catalog(tmp_path)
