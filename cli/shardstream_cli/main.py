@@ -14,6 +14,9 @@ from shardstream_cli.common import note, reporting_errors
 COMMANDS = (
     "build",
     "index",
+    "inspect",
+    "verify",
+    "bench",
     "worker",
 )
 

@@ -1,0 +1,88 @@
+"""`shardstream bench`."""
+
+import dataclasses
+import importlib.util
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from shardstream.errors import ShardstreamError, UsageError
+from shardstream_cli.common import JsonFlag, StorageFlags, count_text, say, say_json, size_text, storage_options
+from shardstream_cli.flags import BlockBytes, BufferBytes, FilesFlag, Sources, Version, size_of
+from shardstream_cli.progress import ProgressDisplay
+from shardstream_cli.views.text import table
+
+if TYPE_CHECKING:
+    from shardstream.training.simulation import Simulation
+
+
+def command(
+    url: Sources,
+    *,
+    batch_size: Annotated[int, typer.Option(metavar="B", min=1, help="The records in a batch.")] = 256,
+    workers: Annotated[int, typer.Option(metavar="K", min=0, help="The loader's num_workers.")] = 0,
+    step_time: Annotated[float, typer.Option(metavar="SECONDS", help="What the model takes for a batch.")] = 0.05,
+    epochs: Annotated[int, typer.Option(metavar="N", min=1, help="The epochs to run.")] = 1,
+    steps: Annotated[int | None, typer.Option(metavar="N", min=1, help="End each epoch after N steps.")] = None,
+    world_size: Annotated[int, typer.Option(metavar="W", min=1, help="Read the share of rank 0 of W.")] = 1,
+    shuffle: Annotated[bool, typer.Option(help="Shuffle, as training does.")] = True,
+    buffer_bytes: BufferBytes = None,
+    block_bytes: BlockBytes = None,
+    column: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Read only this column. Repeatable.")] = None,
+    files: FilesFlag = False,
+    version: Version = None,
+    storage_option: StorageFlags = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Stream the data into a simulated training loop, and show how long a GPU would wait for it."""
+    if importlib.util.find_spec("torch") is None:
+        raise ShardstreamError("bench runs the real loader, which needs torch. Install it: pip install torch")
+    from shardstream import Files, Shuffle
+    from shardstream.training.simulation import simulate
+
+    given = {
+        "buffer_bytes": size_of(buffer_bytes, "--buffer-bytes"),
+        "block_bytes": size_of(block_bytes, "--block-bytes"),
+    }
+    sizes = {name: size for name, size in given.items() if size}
+    if sizes and not shuffle:
+        raise UsageError("--buffer-bytes and --block-bytes shape the shuffle. Leave out --no-shuffle.")
+    source = url[0] if len(url) == 1 else url
+    with ProgressDisplay() as display:
+        result = simulate(
+            Files(source) if files else source,
+            workers=workers,
+            step_seconds=step_time,
+            epochs=epochs,
+            max_steps=steps,
+            progress=lambda epoch, *counts: display.update(f"epoch {epoch}", *counts),
+            batch_size=batch_size,
+            shuffle=shuffle and Shuffle(**sizes),
+            columns=column or None,
+            version=version,
+            rank=0,
+            world_size=world_size,
+            storage_options=storage_options(storage_option),
+        )
+    if as_json:
+        asked = {"batch_size": batch_size, "workers": workers, "step_time": step_time, "world_size": world_size}
+        say_json(asked | {"shuffle": shuffle} | dataclasses.asdict(result))
+    else:
+        say(f"Batches of {batch_size:,}, {count_text(workers, 'worker')}, {step_time:g} s a step")
+        _show(result)
+
+
+def _show(result: "Simulation") -> None:
+    say(
+        f"Listing and opening took {result.open_seconds:.3f} s, and the first batch {result.first_batch_seconds:.3f} s."
+    )
+    rows = [["epoch", "steps", "seconds", "first batch", "records/s", "bytes/s", "requests", "GPU waits"]]
+    for timing in result.epochs:
+        counts = f"{timing.epoch}", f"{timing.steps:,}", f"{timing.seconds:,.2f}", f"{timing.first_batch_seconds:.3f} s"
+        rates = f"{timing.records_per_second:,.0f}", size_text(timing.bytes_per_second)
+        rows.append([*counts, *rates, f"{timing.requests:,}", f"{timing.wait_share:.1%}"])
+    say("\n".join(["", *table(rows, ">" * 8), ""]))
+    starts = sum(timing.first_batch_seconds for timing in result.epochs) / sum(t.seconds for t in result.epochs)
+    say(f"The GPU would wait {result.wait_share:.1%} of the time; first batches alone account for {starts:.1%}.")
+    if retries := sum(timing.retries for timing in result.epochs):
+        say(f"{count_text(retries, 'request')} had to be sent again.")

@@ -1,0 +1,23 @@
+"""The arguments that `inspect`, `verify` and `bench` share."""
+
+from typing import Annotated
+
+import typer
+
+Sources = Annotated[
+    list[str], typer.Argument(metavar="URL...", help="A dataset, or TFRecord or Parquet files: a folder, glob or list.")
+]
+Version = Annotated[int | None, typer.Option(metavar="N", min=1, help="The dataset's version. Default: the newest.")]
+FilesFlag = Annotated[bool, typer.Option("--files", help="Take each file as one record, as Files(...) does.")]
+BufferBytes = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The shuffle's memory in each worker. Default: 256MB.")
+]
+BlockBytes = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="The size of the shuffle's reads. Default: 256 a window.")
+]
+
+
+def size_of(text: str | None, flag: str) -> int | None:
+    from shardstream.building.settings import parse_size
+
+    return None if text is None else parse_size(text, flag)

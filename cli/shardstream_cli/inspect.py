@@ -1,0 +1,82 @@
+"""`shardstream inspect`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardstream.errors import UsageError
+from shardstream_cli.common import JsonFlag, StorageFlags, note, say, say_json, storage_options
+from shardstream_cli.flags import BlockBytes, BufferBytes, FilesFlag, Sources, Version, size_of
+
+SAMPLE_RECORDS = 2048
+GALLERY_RECORDS = 48
+MAX_HEAD_RECORDS = 100_000
+
+
+def _number(help: str, metavar: str = "N", **limits: Any) -> Any:
+    return typer.Option(help=help, metavar=metavar, **limits)
+
+
+def _flag(names: str, help: str) -> Any:
+    return typer.Option(names, help=help, show_default=False)
+
+
+def command(
+    url: Sources,
+    *,
+    head: Annotated[int, _number("Show the first N records.", min=0, max=MAX_HEAD_RECORDS, show_default=False)] = 0,
+    record: Annotated[list[int] | None, _number("Show the record with this id. Repeatable.", "ID")] = None,
+    sample: Annotated[
+        int | None, _number(f"Take statistics from N records. Default: {SAMPLE_RECORDS}; in a dry run, none.", min=0)
+    ] = None,
+    html: Annotated[
+        Path | None, _number("Write a page with charts and sample records.", "FILE", dir_okay=False)
+    ] = None,
+    batch_size: Annotated[int | None, _number("Dry run: the records in one rank's batch.", "B")] = None,
+    world_size: Annotated[int | None, _number("Dry run: the ranks. Default: 1.", "W")] = None,
+    workers: Annotated[int | None, _number("Dry run: the loader's num_workers. Default: 0.", "K")] = None,
+    shuffle: Annotated[bool | None, _flag("--shuffle", "Dry run: shuffle=True.")] = None,
+    seed: Annotated[int | None, _number("Dry run: the seed. Default: 0.", "S")] = None,
+    buffer_bytes: BufferBytes = None,
+    block_bytes: BlockBytes = None,
+    drop_last: Annotated[bool | None, _flag("--drop-last", "Dry run: drop_last=True.")] = None,
+    even: Annotated[bool | None, _flag("--even/--no-even", "Dry run: whether to pad the ranks. Default: even.")] = None,
+    epoch: Annotated[int | None, _number("Dry run: the epoch, from 0.", "E")] = None,
+    step: Annotated[int | None, _number("Name the records of this step, from 0 in each epoch.", "S")] = None,
+    rank: Annotated[int | None, _number("With --step: only this rank's.", "R")] = None,
+    checkpoint: Annotated[
+        Path | None, _number("A loader's state_dict() as JSON: the dry run, and --step, start there.", "FILE")
+    ] = None,
+    files: FilesFlag = False,
+    version: Version = None,
+    storage_option: StorageFlags = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what a dataset or any TFRecord or Parquet files hold, and what a training run would do with them."""
+    from shardstream.inspection.report import Questions, inspect
+    from shardstream.inspection.run import Run, read_checkpoint
+    from shardstream_cli.views import page, terminal
+
+    if rank is not None and step is None:
+        raise UsageError("--rank picks one rank's batch of a step. Add --step.")
+    sizes = size_of(buffer_bytes, "--buffer-bytes"), size_of(block_bytes, "--block-bytes")
+    state = read_checkpoint(checkpoint) if checkpoint else None
+    run = Run(world_size, workers, batch_size, shuffle, *sizes, seed, drop_last, even, epoch, state)
+    dry = run != Run() or step is not None
+    if sample is None:
+        sample = SAMPLE_RECORDS if html or not (dry or record) else 0
+    questions = Questions(sample, head, record or (), GALLERY_RECORDS * bool(html), run if dry else None, step, rank)
+    report = inspect(url, questions, files=files, version=version, storage_options=storage_options(storage_option))
+    if html:
+        page.write(report, html)
+    if as_json:
+        say_json(report.to_json())
+    else:
+        say("\n".join(terminal.lines(report)))
+    if html:
+        note(f"Wrote {html}")
+    for error in report.errors:
+        note(f"error: {error}")
+    if report.errors:
+        raise typer.Exit(1)

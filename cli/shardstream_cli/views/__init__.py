@@ -1,0 +1,1 @@
+"""Showing a report. `wording` says each fact once, and `terminal` and `page` lay the same words out."""

@@ -1,0 +1,130 @@
+"""A report as lines for a terminal. They are plain text, so they read the same in a log."""
+
+import shutil
+import sys
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.cells import cell_len
+
+from shardstream.inspection.records import Record
+from shardstream.inspection.report import Report
+from shardstream.inspection.statistics import Spread
+from shardstream.inspection.steps import Step
+from shardstream.manifest import Manifest
+from shardstream_cli.views import wording
+from shardstream_cli.views.text import INDENT, one_line, pad, table
+
+_BAR_WIDTH = 32
+_NAME_WIDTH = 32  # a longer name gets a line to itself
+_TYPE_WIDTH = 20
+_RECORD_CHARACTERS = 4000  # of each value of a record that was asked for by id
+
+
+def lines(report: Report) -> Iterator[str]:
+    """A step, or records asked for by id, are shown without the rest."""
+    width = min(max(shutil.get_terminal_size().columns, 60), 120)
+    sections: list[Iterable[str]] = []
+    if report.step and report.dry_run:
+        sections.append(_step(report.step, wording.run_text(report.dry_run)))
+    elif not report.chosen:
+        sections += _sections(report, width)
+    sections += [_record(record, width, whole=False) for record in report.head]
+    sections += [_record(record, width, whole=True) for record in report.chosen]
+    for number, section in enumerate(sections):
+        yield from [""] * bool(number)
+        yield from section
+
+
+def _sections(report: Report, width: int) -> Iterator[Iterable[str]]:
+    manifest, run = report.manifest, report.dry_run
+    if manifest is None:
+        yield [one_line(report.source), f"{INDENT}Nothing is published here yet."]
+    else:
+        yield [one_line(report.source), *_rows(wording.overview(report, manifest), width)]
+    if manifest and (report.sample or not run):
+        yield _columns(report, manifest, width)
+    if manifest and not run:
+        if report.shard_sizes and len(manifest.entries) > 1 and manifest.format != "files":
+            yield ["Shard sizes", *_histogram(report.shard_sizes)]
+        if manifest.history:
+            yield ["Versions", *_rows(wording.versions(manifest), width)]
+        if report.skipped:
+            yield [f"Skipped inputs: {len(report.skipped):,}", *_rows(wording.skipped(report.skipped), width)]
+    for status in report.unfinished:
+        yield [f"Unfinished {status.kind}", *_rows(wording.unfinished(status), width)]
+    if manifest and run:
+        yield [*_wrap(f"Dry run: {wording.run_text(run)}", width), *_rows(wording.dry_run(run, manifest), width)]
+    if report.advice:
+        yield _advice(report, width)
+
+
+def _wrap(text: str, width: int, first: str = "", rest: str = INDENT) -> list[str]:
+    room = max(24, width - len(rest))
+    parts = textwrap.wrap(text, room, break_on_hyphens=False, break_long_words=False) or [""]
+    return [(first + parts[0]).rstrip(), *(rest + part for part in parts[1:])]
+
+
+def _rows(rows: wording.Rows, width: int) -> Iterator[str]:
+    labels = max((cell_len(label) for label, _ in rows), default=0) + 2
+    for label, text in rows:
+        yield from _wrap(text, width, INDENT + pad(label, labels), INDENT + " " * labels)
+
+
+def _fitting(texts: Iterable[str], most: int) -> int:
+    return max((size for size in map(cell_len, texts) if size <= most), default=0) + 2
+
+
+def _columns(report: Report, manifest: Manifest, width: int) -> Iterator[str]:
+    basis = wording.sample_text(report.sample, manifest.records)
+    yield from _wrap(f"Columns: {len(manifest.schema):,}" + f", with {basis}" * bool(basis), width)
+    rows = [("name", "type", "nulls", "values" * bool(basis))] if manifest.schema else []
+    for column in manifest.schema:
+        found = report.statistics.get(column.name)
+        facts = wording.statistics_text(column, found) if found else ""
+        nulls = wording.nulls_text(column, found, report.sample)
+        rows.append((one_line(column.name), one_line(column.type_text), nulls, facts))
+    names, types = _fitting((row[0] for row in rows), _NAME_WIDTH), _fitting((row[1] for row in rows), _TYPE_WIDTH)
+    for name, type_text, nulls, facts in rows:
+        if cell_len(name) > _NAME_WIDTH or cell_len(type_text) > _TYPE_WIDTH:
+            yield from _wrap(type_text, width, INDENT + pad(f"{name}  ", names), INDENT + " " * names)
+            name = type_text = ""
+        lead = INDENT + pad(name, names) + pad(type_text, types) + pad(nulls, 7)
+        yield from _wrap(facts, width, lead, " " * cell_len(lead))
+
+
+def _histogram(sizes: Spread) -> Iterator[str]:
+    mark = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
+    most = max(bin.count for bin in sizes.histogram)
+    bars = [mark * -(-bin.count * _BAR_WIDTH // most) for bin in sizes.histogram]
+    rows = [(wording.size_bin_text(bin), f"{bin.count:,}", bar) for bin, bar in zip(sizes.histogram, bars, strict=True)]
+    return table(rows, ">><")
+
+
+def _advice(report: Report, width: int) -> Iterator[str]:
+    yield "Advice"
+    for advice in report.advice:
+        yield from _wrap(one_line(advice.text), width, f"{INDENT}- ", INDENT * 2)
+        if advice.command:
+            yield INDENT * 3 + one_line(advice.command)  # never wrapped, so that it can be copied
+
+
+def _step(step: Step, run: str) -> Iterator[str]:
+    yield f"Step {step.step:,}: {run}"
+    rows: list[Sequence[str]] = [("rank", "id", "place", "shard")]
+    for batch in step.batches:
+        for draw in batch.records:
+            rows.append((str(batch.rank), str(draw.id), str(draw.place), one_line(draw.shard) + "  (pad)" * draw.pad))
+    yield from table(rows, ">>><")
+
+
+def _record(record: Record, width: int, *, whole: bool) -> Iterator[str]:
+    yield f"Record {record.id}: number {record.place} in {one_line(record.shard)}"
+    names = _fitting(map(one_line, record.values), _NAME_WIDTH)
+    for name, value in record.values.items():
+        lead = INDENT + pad(f"{one_line(name)}  ", names)
+        room = max(24, width - cell_len(lead))
+        if whole:
+            yield from _wrap(wording.value_text(value, _RECORD_CHARACTERS), width, lead, INDENT + " " * names)
+        else:
+            yield lead + wording.value_text(value, room)

@@ -1,0 +1,198 @@
+"""The facts of a report as short, plain text. Each comes on one line, with control characters spelled out."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from shardstream.building.status import BuildStatus
+from shardstream.inspection.dryrun import DryRun
+from shardstream.inspection.images import image_format
+from shardstream.inspection.report import Report
+from shardstream.inspection.sampling import Sample
+from shardstream.inspection.statistics import Bin, Spread, Statistics
+from shardstream.manifest import Manifest
+from shardstream.schema import Column, dtype_text
+from shardstream_cli.common import count_text, size_text
+from shardstream_cli.views.text import clip, number_text, one_line, ranges_text
+
+Rows = list[tuple[str, str]]  # labels and what they say
+
+FORMATS = {"tfrecord": "TFRecord", "parquet": "Parquet", "files": "loose files"}
+LISTED = 10  # of skipped inputs, failed tasks and versions; --json has them all
+
+
+def value_text(value: Any, width: int) -> str:
+    return clip(_spelled(value, width), width)
+
+
+def _spelled(value: Any, room: int) -> str:
+    """At least the first `room` characters, without spelling out all of a large value."""
+    if isinstance(value, str):
+        return one_line(json.dumps(value[: room + 1], ensure_ascii=False))
+    if isinstance(value, bytes):
+        if format := image_format(value):
+            return f"{format.upper()} image, {size_text(len(value))}"
+        shown = repr(value[: room + 1])
+        return shown if len(shown) <= room else f"{size_text(len(value))}: {shown}"
+    if isinstance(value, np.ndarray):
+        items = _items("[]", (_spelled(item, room) for item in value.flat), room)
+        return items if value.ndim == 1 and len(items) <= room else f"{'x'.join(map(str, value.shape))}: {items}"
+    if isinstance(value, dict):
+        return _items("{}", (f"{one_line(key)}: {_spelled(item, room)}" for key, item in value.items()), room)
+    if isinstance(value, list | tuple):
+        return _items("[]", (_spelled(item, room) for item in value), room)
+    return "null" if value is None else one_line(value)
+
+
+def _items(brackets: str, items: Iterator[str], room: int) -> str:
+    text = next(items, "")
+    while len(text) <= room and (item := next(items, None)) is not None:
+        text += f", {item}"
+    return brackets[0] + text + brackets[1]
+
+
+def overview(report: Report, manifest: Manifest) -> Rows:
+    compression = report.compression()
+    packing = "uncompressed" if compression in ([], ["none"]) else one_line(", ".join(compression))
+    shards = f"{len(manifest.entries):,}"
+    if (sizes := report.shard_sizes) and len(manifest.entries) > 1:
+        shards += f", of {_between(size_text(sizes.min), size_text(sizes.max))}"
+    if manifest.format == "parquet":
+        groups = int((-(-manifest.segments[:, 0] // manifest.segments[:, 1])).sum())
+        shards += f", with {count_text(groups, 'row group')}"
+    size = size_text(manifest.bytes)
+    if manifest.records:
+        size += f", {size_text(manifest.bytes / manifest.records)} a record"
+    rows = [("format", f"{FORMATS[manifest.format]}, {packing}"), ("records", f"{manifest.records:,}"), ("bytes", size)]
+    rows = [("format", FORMATS["files"]), *rows[1:]] if manifest.format == "files" else [*rows, ("shards", shards)]
+    newer = f" of {report.newest_version}" * (report.newest_version > manifest.version)
+    rows.append(("version", f"{manifest.version}{newer}" if manifest.version else "none: opened in place"))
+    return rows + [("data in", one_line(manifest.root))] * bool(manifest.root)
+
+
+def _between(low: str, high: str) -> str:
+    return low if low == high else f"{low} to {high}"
+
+
+def size_bin_text(bin: Bin) -> str:
+    return _between(size_text(bin.low), size_text(bin.high))
+
+
+def sample_text(sample: Sample | None, total: int) -> str:
+    if sample is None:
+        return ""
+    if sample.whole:
+        return f"statistics of all {total:,} records" if total > 1 else "statistics of the one record"
+    fronts = ", each the start of a file or row group" * sample.fronts_only
+    places = f"{count_text(sample.places, 'place')} in {count_text(sample.shards, 'shard')}"
+    return f"statistics of {count_text(sample.records, 'record')} sampled at {places}{fronts}"
+
+
+def nulls_text(column: Column, found: Statistics | None, sample: Sample | None) -> str:
+    """The schema knows whether there is any null in the dataset; the sample tells how many."""
+    if found is None or sample is None or not (found.nulls or column.nullable):
+        return "some" if column.nullable else "none"
+    return f"{found.nulls:,}" if sample.whole else f"{found.nulls / sample.records:.1%}"
+
+
+def _range_text(found: Spread, unit: str = "") -> str:
+    text = _between(number_text(found.min), number_text(found.max)) + unit
+    return text if found.mean is None or found.min == found.max else f"{text}, mean {number_text(found.mean)}"
+
+
+def statistics_text(column: Column, found: Statistics) -> str:
+    parts = [count_text(found.images, "image")] if found.images else []
+    if found.values and dtype_text(column.dtype) == "bool":
+        parts.append(f"{found.values.mean:.1%} true")
+    elif found.values:
+        parts.append(_range_text(found.values) + (f", std {number_text(found.values.std)}" if found.values.std else ""))
+    parts += [f"{count:,} {word}" for count, word in ((found.nans, "NaN"), (found.infinities, "infinite")) if count]
+    if found.distinct and not found.images and dtype_text(column.dtype) != "bool":
+        parts.append(f"{found.distinct:,} distinct")
+    if found.lengths:
+        parts.append(_range_text(found.lengths, f" {length_unit(column)}"))
+    if found.common and not found.values and not found.images:
+        parts.append(f"most often {value_text(found.common[0][0], 24)}")
+    return "; ".join(parts)
+
+
+def length_unit(column: Column) -> str:
+    return (
+        "items" if column.shape else {"string": "characters", "bytes": "bytes"}.get(dtype_text(column.dtype), "items")
+    )
+
+
+def settings_text(settings: Any) -> str:
+    parts = []
+    for name, value in settings.items() if isinstance(settings, Mapping) else ():
+        if value not in (None, False, "") or (name == "seed" and value == 0):
+            sized = name.endswith("_size") and isinstance(value, int)
+            shown = "" if value is True else f" {size_text(value) if sized else value}"
+            parts += [] if name.endswith("_code") else [clip(one_line(name.replace("_", " ") + shown), 400)]
+    return ", ".join(parts)
+
+
+def versions(manifest: Manifest) -> Rows:
+    """The newest first. A history is only a record, so an entry may hold anything."""
+    rows = []
+    for entry in reversed([entry for entry in manifest.history if isinstance(entry, Mapping)][-LISTED:]):
+        nouns = {"records": "record", "shards": "shard", "tasks": "task", "skipped": "skipped input"}
+        counts = [count_text(n, noun) for key, noun in nouns.items() if isinstance(n := entry.get(key), int) and n]
+        when = str(entry.get("time", "")).replace("T", " ").replace("+00:00", " UTC")
+        what = f"{entry.get('kind', 'build')}, {when}, shardstream {entry.get('shardstream')}"
+        rows += [(one_line(entry.get("version")), one_line(what)), ("", ", ".join(counts))]
+        rows.append(("", settings_text(entry.get("settings"))))
+        if isinstance(classes := entry.get("classes"), list):
+            rows.append(("", f"classes, from label 0: {value_text(classes, 200)}"))
+    return [row for row in rows if row[1]] + _more(len(manifest.history))
+
+
+def _more(count: int) -> Rows:
+    return [("", f"and {count - LISTED:,} more, which --json lists")] * (count > LISTED)
+
+
+def skipped(items: Any) -> Rows:
+    lines = [item.reason if item.input in item.reason else f"{item.input}: {item.reason}" for item in items[:LISTED]]
+    return [("-", one_line(line)) for line in lines] + _more(len(items))
+
+
+def unfinished(status: BuildStatus) -> Rows:
+    counts = f"{len(status.done):,} done, {len(status.missing):,} missing, {len(status.failed):,} failed"
+    rows = [("tasks", f"{status.tasks:,}: {counts}"), ("records", f"{status.records:,} so far")]
+    rows += [("missing", ranges_text(status.missing))] * bool(status.missing)
+    rows += [("failed", one_line(f"task {f.task.lstrip('0') or 0}: {f.error}")) for f in status.failed[:LISTED]]
+    rows += _more(len(status.failed)) + [(label and "skipped", text) for label, text in skipped(status.skipped)]
+    command = "index" if status.kind == "index" else "build"
+    advice = f"If it is not still running, run the same `shardstream {command}` again. Finished tasks are kept."
+    return [*rows, ("settings", settings_text(status.settings)), ("next", advice)]
+
+
+def run_text(run: DryRun) -> str:
+    order = f"shuffled with seed {run.seed}" if run.shuffle else "unshuffled"
+    parts = [count_text(run.world_size, "rank"), f"{count_text(run.workers, 'lane')} a rank"]
+    return ", ".join([*parts, f"batches of {run.batch_size:,}", order, f"epoch {run.epoch}"])
+
+
+def dry_run(run: DryRun, manifest: Manifest) -> Rows:
+    def about(name: str) -> str:
+        return "about " * (name in run.estimates)
+
+    steps = _between(f"{run.min_steps:,}", f"{run.steps:,}") + " a rank" + " left after the checkpoint" * run.resumed
+    if 0 < run.last_batch < run.batch_size:
+        steps += f"; the last batch holds {run.last_batch:,}" + " on rank 0" * (not run.even)
+    fetched = f"about {size_text(run.bytes)} over all ranks, {run.bytes / max(1, manifest.bytes):.2f} times the data"
+    memory = f"about {size_text(run.memory_bytes)} a lane"
+    memory += f", {size_text(run.memory_bytes * run.workers)} a rank" * (run.workers > 1)
+    windows = f"{about('blocks_a_window')}{count_text(run.blocks_a_window, 'block')} a window"
+    rows = [
+        ("steps", steps),
+        ("records", f"{run.records:,} over all ranks; {run.dropped:,} dropped, {run.padded:,} padded"),
+        ("bytes", fetched),
+        ("requests", f"{about('requests')}{run.requests:,}"),
+        ("memory", f"{memory}, for data"),
+        ("windows", f"{windows}, {about('windows_a_lane')}{count_text(run.windows_a_lane, 'window')} a lane"),
+    ]
+    played = f"from playing {run.played_lanes:,} of {run.lanes:,} lanes, {run.played_share * 100:.2g}% of the records"
+    return rows + [("estimated", played)] * (run.played_share < 1)

@@ -1,0 +1,70 @@
+"""Records by id, each with the place where it lies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardstream.catalog import Catalog
+from shardstream.errors import UsageError
+from shardstream.formats import get_format
+from shardstream.formats.tfrecord.layout import RECORD
+from shardstream.manifest import Manifest
+from shardstream.order.arrays import holder
+from shardstream.order.settings import Settings, Shuffle
+from shardstream.reading.columns import Chunk
+from shardstream.reading.lookup import Lookup
+from shardstream.reading.stream import Stream
+
+# A small buffer makes the reader stream every large unit, so a look at the front of one does not fetch all of it.
+PEEKING = Settings(Shuffle(buffer_bytes=32 * 2**20))
+
+
+@dataclass(frozen=True)
+class Record:
+    id: int
+    shard: str
+    place: int  # counted from the shard's first record
+    values: dict[str, Any]
+
+
+def is_opaque(manifest: Manifest) -> bool:
+    """Whether these are TFRecords that hold something other than Examples, and so are read as bytes."""
+    return any(column.encoding == RECORD for column in manifest.schema)
+
+
+def stream_of(catalog: Catalog, settings: Settings) -> Stream:
+    manifest = catalog.manifest
+    schema = get_format(manifest.format).select(manifest.schema, [column.name for column in manifest.schema])
+    return Stream((catalog,), (schema,), (manifest.records,), settings)
+
+
+def locate(manifest: Manifest, ids: Sequence[int] | np.ndarray) -> list[tuple[str, int]]:
+    """The shard of each record, and its place there."""
+    wanted = np.asarray(ids, np.int64)
+    shards = holder(manifest.starts, wanted)
+    places = wanted - manifest.starts[shards]
+    return [(manifest.entries[s]["path"], place) for s, place in zip(shards.tolist(), places.tolist(), strict=True)]
+
+
+def read_columns(catalog: Catalog, ids: Sequence[int] | np.ndarray) -> Chunk:
+    with closing(Lookup(stream_of(catalog, PEEKING))) as lookup:
+        return lookup.take(ids)
+
+
+def to_records(manifest: Manifest, chunk: Chunk) -> list[Record]:
+    found = zip(chunk.ids.tolist(), locate(manifest, chunk.ids), chunk.records(), strict=True)
+    return [Record(id, shard, place, values) for id, (shard, place), values in found]
+
+
+def read_records(catalog: Catalog, ids: Sequence[int]) -> list[Record]:
+    count = catalog.manifest.records
+    for id in ids:
+        if not 0 <= id < count:
+            known = f"Ids run from 0 to {count - 1}." if count else "It holds no records."
+            raise UsageError(f"{catalog.home.url} has no record {id}. {known}")
+    return to_records(catalog.manifest, read_columns(catalog, ids)) if ids else []
