@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from shardstream.building.sources import files
 from shardstream.errors import DamagedError, DataError, NotFoundError, TransformError, UsageError
 from shardstream.storage import Store
 from tests.sources.helpers import batches, plain, plan, put, read, read_apart
@@ -46,13 +47,14 @@ def test_classes_can_be_named(tmp_path):
         plan(tmp_path / "dog", label_from_folder=True)
 
 
-def test_many_remote_files_arrive_in_the_order_asked(tmp_path, serve):
-    for number in range(600):
+def test_many_remote_files_arrive_in_the_order_asked(tmp_path, serve, monkeypatch):
+    monkeypatch.setattr(files, "_BATCH_FILES", 16)
+    for number in range(40):
         put(tmp_path, f"{number:03}.bin", str(number))
     server = serve(tmp_path, "s3")
     planned = plan(server.url, storage=server.options)
     found = batches(planned, planned.pieces[::-1], storage=server.options)
-    assert [int(record["data"]) for batch in found for record in batch.records()] == list(range(600))[::-1]
+    assert [int(record["data"]) for batch in found for record in batch.records()] == list(range(40))[::-1]
 
 
 def test_tables_over_http(tmp_path, serve):

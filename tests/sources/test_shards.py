@@ -197,4 +197,4 @@ def test_a_dataset_is_a_source_with_its_exact_types(tmp_path, format):
     found = [batch.arrow() for piece in planned.pieces for batch in batches(planned, [piece])]
     assert pa.Table.from_batches(found) == pa.Table.from_batches([expected])
     unchanged = Converter(None, raw_arrays=False).from_records(read_apart(planned)[0], str)
-    assert unchanged.drop_columns(["map", "nested"]) == expected.drop_columns(["map", "nested"])
+    assert unchanged.drop_columns(["nested"]) == expected.drop_columns(["nested"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -141,13 +142,20 @@ class SourceBatch:
             array = plain(array)
             if array.type in _NATIVE or (array.type in _DATES and _in_python_range(array)):
                 return array.to_pylist()
-            return to_values(array, self._schema.get(name) or measure(name, array))
+            values = to_values(array, self._schema.get(name) or measure(name, array))
+            return list(map(_as_dict, values)) if pa.types.is_map(array.type) else values
         except (Misfit, UnicodeDecodeError) as error:
             raise SchemaError(f"{self.place(0)} or after: column {name!r} cannot be read: {error}") from error
 
 
 _NATIVE = (pa.int64(), pa.float64(), pa.bool_(), pa.time64("us"))
 _DATES = (pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
+
+
+def _as_dict(pairs: list[tuple[Any, Any]] | None) -> Any:
+    """A map that repeats a key, or whose keys are lists, stays a list of pairs."""
+    hashable = pairs is not None and not any(isinstance(key, (list, dict)) for key, _ in pairs)
+    return found if hashable and len(found := dict(pairs or ())) == len(pairs or ()) else pairs
 
 
 def _in_python_range(times: pa.Array) -> bool:
@@ -218,13 +226,8 @@ def check_unchanged(store: Store, entry: Entry) -> None:
 
 def report_file(place: str, error: DataError, on_error: OnError) -> None:
     """Report a whole file as one bad input. `error` starts with its place, which `on_error` adds again."""
-    cause = str(error).removeprefix(place)
-    on_error(
-        place,
-        type(error)(
-            cause[2:] if cause.startswith((": ", ", ")) else f"the file{cause}" if cause != str(error) else cause
-        ),
-    )
+    cause = re.sub(f"^{re.escape(place)}[:,] ", "", str(error))
+    on_error(place, type(error)(cause.replace(place, "the file", 1)))
 
 
 def record_places(name: str, first: int) -> Place:

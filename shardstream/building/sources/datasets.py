@@ -26,10 +26,8 @@ from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.parquet import cut_shard, read_shard, shard_weight
 from shardstream.catalog import Catalog
 from shardstream.errors import AccessError, DataError
-from shardstream.formats import Columns, get_format
+from shardstream.formats import Block, Columns, get_format
 from shardstream.formats import Reader as ShardReader
-from shardstream.reading.blocks import BlockFinder
-from shardstream.reading.finding import map_files
 from shardstream.reading.opening import open_published, published_version
 from shardstream.schema import Column, Schema, arrow_schema
 from shardstream.storage import Entry, Store
@@ -79,10 +77,6 @@ class Reader(Source):
         manifest = self._catalog.manifest
         return get_format(manifest.format).reader(self._catalog, manifest.schema)
 
-    @cached_property
-    def _finder(self) -> BlockFinder:
-        return BlockFinder(self._catalog.manifest, BATCH_BYTES)
-
     def close(self) -> None:
         if "_reader" in vars(self):
             vars(self).pop("_reader").close()
@@ -99,13 +93,16 @@ class Reader(Source):
         manifest, end = self._catalog.manifest, 0
         name = self._catalog.data.locate(piece.path) if manifest.format != "files" else self.store.url
         base = int(manifest.starts[piece.first])
-        for records, _, size in manifest.shard(piece.first).segments:
+        for records, stride, size in manifest.shard(piece.first).segments:
             first, end, rows = end, end + records, max(1, BATCH_BYTES * records // max(size, 1))
             for start in range(max(first, piece.start), min(end, piece.stop), rows):
                 count = min(rows, end - start, piece.stop - start)
-                blocks, places = self._finder.find(np.array([base + start]), np.array([count]))
-                window = self._reader.window(blocks, places[0] + np.arange(count))
-                map_files(self._catalog.data, window.fetch, range(len(blocks)))
+                block = Block(piece.first, start, start + count, streamed=True)
+                if stride <= rows:  # whole units
+                    stop = min(end, start + count + (first - start - count) % stride)
+                    block = Block(piece.first, start - (start - first) % stride, stop)
+                window = self._reader.window([block], start - block.start + np.arange(count))
+                window.fetch(0)
                 window.seal()
                 batch = to_batch(window.take(0, count), manifest.schema)
                 place = record_places(name, start + base * (manifest.format == "files"))
