@@ -19,10 +19,11 @@ from typing import NamedTuple
 Row = tuple[str, int, str]  # key, size, stamp
 
 _PAGES_BEFORE_CUTS = 2
-_CUTS_A_PAGE = 2
+_CUTS_A_PAGE = 4
 _PAGES_A_RANGE = 2  # what a cut aims to leave between it and the next
 _MAX_RANGES = 32  # at once
 _DIGITS = "0123456789"
+_FIRST_SURROGATE = 0xD800
 
 _key = itemgetter(0)
 
@@ -123,6 +124,11 @@ def _shared_length(first: str, second: str) -> int:
 def _guesses(trail: _Trail, last: str, fixed: int, keys_apart: int) -> Iterator[str]:
     """Ascending keys above `last`: count on from it like an odometer, ever faster, from the place that has moved."""
     place = min(_shared_length(trail.first, last), len(last) - 1)
+    if not last[place].isascii():  # too many characters to learn an alphabet, so carry on at the same pace
+        covered = ord(last[place]) - ord(trail.first[place : place + 1] or last[place])
+        step = max(1, covered * keys_apart // trail.count)
+        yield from (last[:place] + chr(code) for code in range(ord(last[place]) + step, _FIRST_SURROGATE, step))
+        return
     alphabet = sorted(trail.alphabet.union(_DIGITS if trail.alphabet & set(_DIGITS) else ""))
     moved = sum(trail.first[place : place + 1] < char <= last[place] for char in alphabet)
     keys_a_step = trail.count / max(1, moved)

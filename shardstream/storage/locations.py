@@ -14,6 +14,7 @@ WEB = ("http", "https")
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://([^/]*)(.*)", re.DOTALL)
 _ALIASES = {"gcs": "gs", "s3a": "s3"}
+_ESCAPED_SLASH = "\ue02f"  # a private-use character stands for %2F, which a server may tell from a slash
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(https?://[^\s?]*)\?[^\s'\"]*", re.IGNORECASE)
 _SECRET_KEY = re.compile(r"secret|token|passw|key$|key_id|auth|cred|sas|sig|cookie|header|query|login|connection", re.I)
@@ -35,7 +36,9 @@ class Location(NamedTuple):
         """Without secrets."""
         if not self.scheme:
             return self.path
-        path = quote(self.path, safe="/=,:@!$&'()+") if self.scheme in WEB else self.path
+        path = self.path
+        if self.scheme in WEB:
+            path = "%2F".join(quote(part, safe="/=,:@!$&'()") for part in path.split(_ESCAPED_SLASH))
         return f"{self.scheme}://{self.host}/{path}" if path else f"{self.scheme}://{self.host}"
 
     def child(self, path: str) -> Location:
@@ -68,7 +71,9 @@ def parse(url: str | os.PathLike[str]) -> Location:
         raise UsageError(f"{printable(text)} names no {'server' if scheme in WEB else 'bucket'}. Add one after '://'.")
     if scheme not in WEB and scheme not in ("gs", "s3") and ":" not in login:  # as in abfs://container@account
         login, host = "", authority
-    return Location(scheme, host, (unquote(path) if scheme in WEB else path).strip("/"), login, query)
+    if scheme in WEB:
+        path = unquote(re.sub("%2[Ff]", _ESCAPED_SLASH, path))
+    return Location(scheme, host, path.strip("/"), login, query)
 
 
 def printable(text: str | os.PathLike[str]) -> str:

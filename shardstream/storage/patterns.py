@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import heapq
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -99,7 +100,7 @@ def _resolve(top: Store, item: Location) -> _Found:
         return found
     if has_braces:
         return _braced(top, path)
-    if has_wildcards and (found := _globbed(top, path)):
+    if has_wildcards and not top.is_web and (found := _globbed(top, path)):
         return found
     raise _missing(top, path)
 
@@ -196,13 +197,14 @@ def _braced(top: Store, pattern: str) -> _Found:
 def _spell(pattern: str) -> list[str]:
     """The names that a brace pattern stands for. Inner braces open first, so nesting works."""
     names, spelled = [pattern], set()
+    at_least = math.prod(len(_choices(found)) for found in _BRACES.finditer(pattern) if not found[3])
     while names:
         name = names.pop()
         if not (found := _BRACES.search(name)):
             spelled.add(name)
             continue
-        choices: Sequence[Any] = found[3].split(",") if found[3] else range(*_bounds(found[1], found[2]))
-        if len(choices) + len(names) + len(spelled) > MAX_BRACE_NAMES:
+        choices = _choices(found)
+        if max(at_least, len(choices) + len(names) + len(spelled)) > MAX_BRACE_NAMES:
             raise UsageError(f"{printable(pattern)} spells more than {MAX_BRACE_NAMES} names. Use a folder or a glob.")
         padded = not found[3] and any(len(bound) > 1 and bound[0] == "0" for bound in found.group(1, 2))
         width = max(len(found[1]), len(found[2])) if padded else 0
@@ -210,8 +212,11 @@ def _spell(pattern: str) -> list[str]:
     return sorted(spelled)
 
 
-def _bounds(first: str, last: str) -> tuple[int, int]:
-    return min(int(first), int(last)), max(int(first), int(last)) + 1
+def _choices(braces: re.Match[str]) -> Sequence[int | str]:
+    if braces[3]:
+        return braces[3].split(",")
+    first, last = sorted(map(int, braces.group(1, 2)))
+    return range(first, last + 1)
 
 
 def _shared_folder(folders: Sequence[str]) -> str:

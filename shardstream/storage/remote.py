@@ -198,14 +198,12 @@ class RemoteBackend:
         return self._where(path)
 
     def create(self, path: str, data: bytes) -> bool:
-        where, tries = self._writable(path), 0
+        where = self._writable(path)
         with suppress(AccessError):  # some stores accept the condition below and then ignore it
             if self._stat(path) is not None:
                 return False
 
         async def put(client: Client) -> bool:
-            nonlocal tries
-            tries += 1
             try:
                 await client.put(where, data, self._settings.conditional_writes)
             except faults.Refusal as refusal:
@@ -214,11 +212,7 @@ class RemoteBackend:
                 return False
             return True
 
-        if self._call(lambda client, policy: policy.run(lambda _: put(client), where, "create", sending=len(data))):
-            return True
-        with suppress(DataError):  # the winner may be an earlier try of ours, whose reply was lost
-            return tries > 1 and self.read(path, 0, None, len(data)) == data
-        return False
+        return self._call(lambda client, policy: policy.run(lambda _: put(client), where, "create", sending=len(data)))
 
     def upload(self, path: str) -> _Upload:
         return _Upload(self, self._writable(path))

@@ -127,7 +127,7 @@ class Store:
         return io.BufferedReader(raw, max(1, min(size, _LOCAL_BUFFER if self.is_local else _REMOTE_BUFFER)))
 
     def create(self, path: str, data: bytes) -> bool:
-        """Publish `data` atomically and return True, unless the name is taken."""
+        """Publish `data` atomically unless the name is taken. False may be our own retried write: read it back."""
         return self._backend.create(self._inside(path), bytes(data))
 
     @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import re
 from typing import Any
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
@@ -20,6 +21,8 @@ from shardstream.storage.ranges import Reply, measure, range_header
 # The policy keeps the deadlines, bounds the requests and retries them.
 _DEFAULTS = {"max_pool_connections": 1024, "connect_timeout": 3600, "read_timeout": 3600}
 _NO_RETRIES = {"retries": {"total_max_attempts": 1, "mode": "standard"}}
+_ESCAPED = re.compile(r"[%+&]")
+_QUOTE = re.compile(r'&quot;|&#34;|"')
 
 
 class S3Client:
@@ -30,7 +33,8 @@ class S3Client:
 
     async def open(self) -> None:
         self._s3 = await self._filesystem.set_session()
-        self._s3.meta.events.register("before-parse.s3.ListObjectsV2", _keep_listing_unparsed)
+        # The wildcard puts this ahead of a handler of botocore's that parses the page too.
+        self._s3.meta.events.register_first("before-parse.*.ListObjectsV2", _keep_listing_unparsed)
 
     async def close(self) -> None:
         await self._s3.close()
@@ -74,7 +78,7 @@ class S3Client:
         found = await self.call("list_objects_v2", where, EncodingType="url", **given)
         try:
             return _parse_listing(found["Unparsed"])
-        except (ElementTree.ParseError, ValueError):
+        except ValueError:
             raise BadReply("the reply is not a listing") from None
 
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:
@@ -130,22 +134,32 @@ def _keep_listing_unparsed(response_dict: dict[str, Any], customized_response_di
 
 
 def _parse_listing(body: bytes) -> Page:
-    root = ElementTree.fromstring(body)
-    space = root.tag.removesuffix("ListBucketResult")
-    if space == root.tag:
-        raise ValueError(root.tag)
-    decode = unquote_plus if root.findtext(space + "EncodingType") == "url" else str
-    key, size, tag = space + "Key", space + "Size", space + "ETag"
-    rows: list[Row] = [
-        (decode(item.findtext(key, "")), int(item.findtext(size, "")), item.findtext(tag, "").strip('"'))
-        for item in root.findall(space + "Contents")
-    ]
-    if folders := root.findall(space + "CommonPrefixes"):
-        rows = sorted(rows + [(decode(item.findtext(space + "Prefix", "")), 0, "") for item in folders])
-    token = root.findtext(space + "NextContinuationToken") or None
-    if (root.findtext(space + "IsTruncated") == "true") and not token:
-        raise ValueError("a truncated listing has no token")
-    return Page(rows, token)
+    """The fields are flat and never hold a "<", so a search finds them, several times faster than an XML parser."""
+    text = body.decode()
+
+    def values(tag: str, before: str = "") -> list[str]:
+        return re.findall(f"{before}<{tag}>([^<]*)<", text)
+
+    keys, sizes, tags = values("Key"), values("Size"), values("ETag")
+    folders, tokens = values("Prefix", r"<CommonPrefixes>\s*"), values("NextContinuationToken")
+    token = _unescape(tokens[0]) if tokens and tokens[0] else None
+    whole = text.rstrip().endswith("</ListBucketResult>") and len(keys) == len(sizes) == text.count("<Contents>")
+    if not whole or (values("IsTruncated") == ["true"] and not token):
+        raise ValueError("it is incomplete")
+    names = keys + folders
+    if _ESCAPED.search("".join(names)):
+        decode = unquote_plus if values("EncodingType") == ["url"] else str
+        names = [decode(_unescape(name)) for name in names]
+    stamps = _QUOTE.sub("", "<".join(tags)).split("<") if len(tags) == len(keys) else [""] * len(keys)
+    rows: list[Row] = list(zip(names, map(int, sizes), stamps, strict=False))
+    return Page(sorted(rows + [(name, 0, "") for name in names[len(keys) :]]) if folders else rows, token)
+
+
+def _unescape(text: str) -> str:
+    try:
+        return ElementTree.fromstring(f"<a>{text}</a>").text or "" if "&" in text else text
+    except ElementTree.ParseError as error:
+        raise ValueError("it is not XML") from error
 
 
 def make_client(where: Location, options: dict[str, Any]) -> S3Client:

@@ -66,6 +66,9 @@ class WebClient:
         if response.status not in (200, 203, 206):
             response.release()
             raise Refusal(response.status, "", response.reason or "")
+        if response.history and response.url.path == f"/{where.path}/":  # redirected to a folder's index page
+            response.release()
+            raise Refusal(404)
         return reply_of(response)
 
     async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
@@ -80,8 +83,6 @@ class WebClient:
             reply.close()
             reply = await self._get(where, {})
         try:
-            if reply.headers.get("content-type", "").startswith("text/html") and "." not in where.path[-6:]:
-                raise Refusal(404)  # the index page of a folder
             return await measure(reply, progress), reply.stamp
         finally:
             reply.close()
