@@ -29,10 +29,14 @@ _SIDECAR_SUFFIX = re.compile(
     r"ipynb|sh|log|lock|md5|sha1|sha256|png|jpe?g|svg|npy|npz|vocab|model|labels|names)$",
     re.IGNORECASE,
 )
-_SIDECAR_STEM = re.compile(r"[_.]|readme|licen[cs]e|notice|copying|changelog|manifest|(md5|sha\d+)sums", re.IGNORECASE)
+_SIDECAR_STEM = re.compile(
+    r"[_.]|(readme|licen[cs]e|notice|copying|changelog|manifest|(md5|sha\d+)sums)(\.|$)", re.IGNORECASE
+)
 # These look like shards, but hold only footers or the output of attempts that their job never committed.
 _NEVER_SHARDS = re.compile(r"(^|/)(_metadata|_common_metadata)$|(^|/)_temporary/")
 _ICEBERG_METADATA = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
+# `index` writes no shards, so what it leaves unfinished does no harm.
+_BUILD_TRACE = re.compile(rf"{META_DIR}/(manifest-|(plans|work)/(?!\.?index-))")
 _BUILT_NAME = re.compile(r"(^|/)part-[0-9a-f]+-\d+-\d{6,}-\d{4,}-[0-9a-f]{12}\.\w+$")  # as `build` names shards
 
 
@@ -85,10 +89,11 @@ def name_source(source: Source) -> str:
 
 def refuse_unfinished(store: Store, folder: str = "") -> None:
     """Raise if a build has started in `folder`, which the caller knows to have no manifest."""
-    if not store.is_web and any(store.walk(folder + META_DIR)):
+    traces = () if store.is_web else store.walk(folder + META_DIR)
+    if any(_BUILD_TRACE.match(entry.path, len(folder)) for entry in traces):
         raise DataError(
             f"{store.locate(folder).rstrip('/')} holds a build that has not finished, so its shards may be partial or "
-            "repeated. Wait for the build, or run the same `shardstream build` or `shardstream index` command again. "
+            "repeated. Wait for the build, or run the same `shardstream build` command again. "
             "If it did finish, its first manifest has been deleted: restore that."
         )
 

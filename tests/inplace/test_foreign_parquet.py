@@ -101,6 +101,7 @@ INTS = pa.list_(pa.int32())
         (pa.array(["a"], pa.large_string()), "string", ["a"]),
         (pa.array([b"ab"], pa.binary(2)), "bytes", [b"ab"]),
         (pa.array([b"u" * 16], pa.uuid()), "bytes", [b"u" * 16]),
+        (pa.array([[("k", 1)]], pa.map_(pa.large_string(), pa.int8())), "map<string, int8>", [[("k", 1)]]),
         (pa.array([{"a": None}, {"a": 1}]), "struct<a: int64>", [{"a": None}, {"a": 1}]),
     ],
 )

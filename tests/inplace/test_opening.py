@@ -148,6 +148,12 @@ def test_partial_output_stays_invisible(tmp_path):
             open_catalog(tmp_path / source)
 
 
+def test_an_unfinished_index_hides_nothing(tmp_path):
+    loose_shards(tmp_path)
+    Store(tmp_path).create("_shardstream/plans/index-1.json", b"{}")
+    assert ids(tmp_path) == list(range(9))
+
+
 def test_a_glob_does_not_pick_up_a_datasets_strays(tmp_path):
     numbered(tmp_path, [2], "parquet")
     shutil.copy(tmp_path / "part-00000.parquet", tmp_path / BUILT)

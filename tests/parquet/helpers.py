@@ -111,6 +111,7 @@ SAMPLES = {
         [{"x": 2**62, "tags": ["a"], "at": np.datetime64(_FAR, "us")}, None, {"x": None, "tags": None, "at": None}],
     ),
     "pairs": (Column("", pa.map_(pa.string(), pa.int64()), (), True), [[("a", 1), ("b", None)], None, []], None),
+    "hollow": (Column("", pa.list_(pa.struct([])), (), True), [[{}, None], None, []], None),
     "moment": ("timestamp[ns]?", [1, None, -(10**18)], _each("M8[ns]", 1, None, -(10**18))),
     "second": ("timestamp[s, tz=UTC]", [0, 1, 10**12], _each("M8[s]", 0, 1, 10**12)),
     "day": ("date32", [datetime.date(1, 1, 1), datetime.date(1970, 1, 2), 10**7], _each("M8[D]", -719162, 1, 10**7)),

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstream.catalog import Catalog
-from shardstream.errors import DamagedError, DataError
+from shardstream.errors import AccessError, DamagedError, DataError
 from shardstream.formats import parquet
 from shardstream.formats.parquet import footer
 from shardstream.formats.parquet.index import decode_index
@@ -151,13 +151,33 @@ def test_a_malformed_index_is_refused_cleanly(tmp_path):
 def test_a_malformed_foreign_file_raises_only_our_errors(tmp_path):
     table = pa.table(every_type(["int8", "text", "ragged", "point", "pairs", "price"])[1])
     pq.write_table(table, tmp_path / "a.parquet", store_schema=False, compression="none")
-    count = int(os.environ.get("FUZZ_FILES", 400))
-    survived = 0
+    count, survived = 400, 0
     for data in _mutations((tmp_path / "a.parquet").read_bytes(), count):
         (tmp_path / "a.parquet").write_bytes(data)
         with suppress(DataError):
             survived += all(len(values) == 3 for values in read(tmp_path / "a.parquet").values())
     assert 0 < survived < count
+
+
+def test_size_statistics_that_would_abort_pyarrow_are_refused(tmp_path):
+    pq.write_table(pa.table({"name": ["x"]}), tmp_path / "a.parquet", store_schema=False)
+    data = (tmp_path / "a.parquet").read_bytes()
+    optional, required = b"\x25\x02\x18\x04name", b"\x25\x00\x18\x04name"
+    assert data.count(optional) == 1
+    (tmp_path / "a.parquet").write_bytes(data.replace(optional, required))
+    with pytest.raises(DamagedError, match="size statistics"):
+        read(tmp_path)
+
+
+def test_a_store_error_inside_a_stream_keeps_its_kind(tmp_path, serve):
+    numbered(tmp_path, [1000], "parquet")
+    server = serve(tmp_path)
+    catalog = open_catalog(server.url, storage_options=server.options)
+    reader = parquet.reader(catalog, catalog.manifest.schema)
+    reader.shard(0)
+    server.inject(403, times=None)
+    with pytest.raises(AccessError):
+        reader.window(blocks_of(catalog, streamed_records=100), np.arange(0)).fetch(0)
 
 
 def test_a_huge_footer_is_refused_unread(tmp_path, monkeypatch):

@@ -103,7 +103,7 @@ def test_what_cannot_be_written_is_refused(monkeypatch):
         with pytest.raises(UsageError):
             parquet.check_options(options)
     with pytest.raises(SchemaError, match="column 'a'"):
-        parquet.writer(io.BytesIO(), (Column("a", pa.struct([])),), WriteOptions())
+        parquet.writer(io.BytesIO(), (Column("a", pa.month_day_nano_interval()),), WriteOptions())
     raw = parquet.writer(io.BytesIO(), (Column("a", pa.int64(), (None, None), encoding="raw"),), WriteOptions())
     with pytest.raises(SchemaError, match="jagged"):
         raw.write(pa.record_batch({"a": [[[1], [2, 3]]]}))

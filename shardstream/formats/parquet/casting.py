@@ -19,7 +19,7 @@ def conform(array: pa.Array, column: Column) -> pa.Array:
     if column.numpy is not None and column.shape and (pa.types.is_struct(array.type) or _is_bytes(array.type)):
         return array
     try:
-        return _cast(array, column.arrow)
+        return cast_exactly(array, column.arrow)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise SchemaError(
             f"column {column.name!r} is stored as {dtype_text(array.type)}, and cannot be read as {column.type_text} "
@@ -31,27 +31,30 @@ def _is_bytes(dtype: pa.DataType) -> bool:
     return plain_type(dtype) == pa.binary()
 
 
-def _cast(array: pa.Array, dtype: pa.DataType) -> pa.Array:
+def cast_exactly(array: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Like Arrow's checked cast, but the fields of structs go by name, and those that `array` lacks are null."""
     if array.type == dtype:
         return array
     if array.null_count == len(array):
         return pa.nulls(len(array), dtype)
     if isinstance(array, pa.ExtensionArray):
-        return _cast(_storage(array), dtype)
+        return cast_exactly(_storage(array), dtype)
     if isinstance(array, pa.DictionaryArray):
-        return _cast(array.dictionary_decode(), dtype)
+        return cast_exactly(array.dictionary_decode(), dtype)
     if pa.types.is_struct(dtype) and pa.types.is_struct(array.type):
+        if not dtype.num_fields:
+            return pa.Array.from_buffers(dtype, len(array), [array.is_valid().buffers()[1]], children=[])
         stored = dict(zip([field.name for field in array.type], array.flatten(), strict=True))
-        fields = [_cast(stored.get(field.name, pa.nulls(len(array))), field.type) for field in dtype]
+        fields = [cast_exactly(stored.get(field.name, pa.nulls(len(array))), field.type) for field in dtype]
         return pa.StructArray.from_arrays(fields, fields=list(dtype), mask=_mask(array))
     if pa.types.is_map(dtype) and pa.types.is_map(array.type):
         offsets, entries = _unpacked(array)
         keys, items = entries.flatten()
-        keys, items = _cast(keys, dtype.key_type), _cast(items, dtype.item_type)
+        keys, items = cast_exactly(keys, dtype.key_type), cast_exactly(items, dtype.item_type)
         return pa.MapArray.from_arrays(offsets, keys, items, mask=_mask(array))
     if is_list(dtype) and is_list(array.type):
         offsets, items = _unpacked(array)
-        return pa.ListArray.from_arrays(offsets, _cast(items, dtype.value_type), mask=_mask(array))
+        return pa.ListArray.from_arrays(offsets, cast_exactly(items, dtype.value_type), mask=_mask(array))
     return array.cast(dtype)
 
 
@@ -73,7 +76,7 @@ def tensor_shape(dtype: pa.DataType) -> tuple[int, ...]:
 
 def _unpacked(array: pa.Array) -> tuple[pa.Array, pa.Array]:
     """Offsets that start at 0, and the items that they count."""
-    if isinstance(array.type, (pa.ListType, pa.LargeListType)):  # maps too
+    if isinstance(array.type, (pa.ListType, pa.LargeListType, pa.MapType)):
         offsets = array.offsets.to_numpy()
         return pa.array(offsets - offsets[0], pa.int32()), array.values[int(offsets[0]) : int(offsets[-1])]
     lengths = array.value_lengths().fill_null(0).to_numpy()

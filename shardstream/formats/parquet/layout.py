@@ -20,8 +20,17 @@ def is_raw(column: Column) -> bool:
 def stored_type(column: Column) -> pa.DataType:
     """It depends on neither the sizes in the shape nor `nullable`, which may widen after the shard is written."""
     if not is_raw(column):
-        return column.arrow
+        return _without_empty_structs(column.arrow)
     return pa.binary() if len(column.shape) == 1 else _RAW_WITH_SHAPE
+
+
+def _without_empty_structs(dtype: pa.DataType) -> pa.DataType:
+    """Parquet has no group without a field, so such a struct gets one that is always null."""
+    if pa.types.is_struct(dtype):
+        return pa.struct([(field.name, _without_empty_structs(field.type)) for field in dtype] or [("_", pa.null())])
+    if pa.types.is_map(dtype):
+        return pa.map_(dtype.key_type, _without_empty_structs(dtype.item_type))
+    return pa.list_(_without_empty_structs(dtype.value_type)) if is_list(dtype) else dtype
 
 
 def to_raw(array: pa.Array, column: Column) -> pa.Array:

@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import pyarrow.parquet as pq
+
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats.parquet import thrift
 from shardstream.formats.parquet.footer import RESTORE, Footer, chunk_start
@@ -31,6 +33,7 @@ class Chunk(NamedTuple):
     doubt: int  # if `text_bytes` may be far too low: how long a value may be
     fits_float: bool
     codec: str
+    size_statistics: tuple[bool, int, int]  # whether they count text, and the lengths of their two histograms
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,8 @@ def survey(data: bytes, footer: Footer, place: str) -> list[Leaf]:
             for leaf, chunk in zip(leaves, chunks, strict=True):
                 _check(leaf, chunk, count, footer.start)
                 leaf.chunks.append(chunk)
+        for number, leaf in enumerate(leaves):
+            _check_size_statistics(leaf, footer.metadata.schema.column(number))
     except DataError:
         raise
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
@@ -83,8 +88,19 @@ def _check(leaf: Leaf, chunk: Chunk, rows: int, data_end: int) -> None:
         raise ValueError("a column chunk lies outside the file")
     if not 0 < rows <= chunk.values < 2**53 or (chunk.values != rows and _REPEATED not in leaf.path):
         raise ValueError("a row group's count of rows differs from its columns'")
-    if chunk.levels and len(chunk.levels) != 1 + sum(step != _REQUIRED for step in leaf.path):
-        raise ValueError("a histogram has the wrong length")
+
+
+def _check_size_statistics(leaf: Leaf, column: pq.ColumnSchema) -> None:
+    """When they do not fit their column, asking pyarrow for the chunk's metadata aborts the process."""
+    if column.max_definition_level != sum(step != _REQUIRED for step in leaf.path):
+        raise ValueError("a field's repetition is unknown")
+    for counts_text, repetitions, definitions in {chunk.size_statistics for chunk in leaf.chunks}:
+        if (
+            (counts_text and column.physical_type != "BYTE_ARRAY")
+            or repetitions not in (0, column.max_repetition_level + 1)
+            or definitions not in (0, column.max_definition_level + 1)
+        ):
+            raise ValueError("a column's size statistics do not fit it")
 
 
 def _primitives(elements: list[thrift.Struct]) -> Iterator[tuple[tuple[int, ...], thrift.Struct]]:
@@ -124,6 +140,7 @@ def _chunk(column: thrift.Struct, place: str) -> Chunk:
         doubt=doubt,
         fits_float=meta[1] != _INT64 or small == [True, True],
         codec=_CODECS[meta[4]] if 0 <= meta[4] < len(_CODECS) else "unknown",
+        size_statistics=(1 in sizes, len(sizes.get(2, ())), len(sizes.get(3, ()))),
     )
 
 

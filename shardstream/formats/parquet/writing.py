@@ -15,6 +15,7 @@ from crc32c import crc32c
 
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
+from shardstream.formats.parquet.casting import cast_exactly
 from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD_BYTES, Footer
 from shardstream.formats.parquet.index import MARK_BYTES, Index
 from shardstream.formats.parquet.layout import is_raw, plain_bytes, record_bytes, stored_type, to_raw
@@ -150,7 +151,7 @@ class ParquetWriter:
         arrays, sizes, shared = [], np.zeros(batch.num_rows, np.int64), 0
         for number, array in enumerate(batch.columns):
             column = self._columns[number] = _widened(self._columns[number], array)
-            arrays.append(to_raw(array, column) if is_raw(column) else array)
+            arrays.append(to_raw(array, column) if is_raw(column) else cast_exactly(array, self._stored[number].type))
             size = record_bytes(arrays[-1])
             if isinstance(size, int):
                 shared += size
