@@ -169,7 +169,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
             if worker is None or not isinstance(state["lane"], list) or state["lane"][:-1] != list(topology):
                 raise CheckpointError(
                     f"the checkpoint's lane is {state['lane']} (ranks, workers, batch size, records), which only the "
-                    "same worker on the same topology can resume. StreamLoader and state_dict(steps=n) have no such limit."
+                    "same worker on the same topology can resume. To change that, save with state_dict(steps=n)."
                 )
             self._restored = _Progress(position.on(topology), whole_number("lane", state["lane"][-1]))
         elif not (state.get("finished") and self.epoch > position.epoch):  # torchdata loads after the loop's set_epoch

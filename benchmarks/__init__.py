@@ -1,0 +1,1 @@
+"""Benchmarks. `python dev.py benchmarks` installs the peers and runs them all."""

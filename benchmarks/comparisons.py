@@ -1,0 +1,137 @@
+"""shardstream beside its peers: each side takes an epoch in turn, and a figure is the median over the rounds."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+from benchmarks.contender import Job, started
+from benchmarks.workloads import WORKLOADS, Data
+from tests.support.servers import server_process
+
+LATENCY = 0.03
+
+
+class Peer(NamedTuple):
+    name: str
+    job: Job
+    target: float | None = None  # shardstream's rate over this peer's
+
+
+Sides = tuple[Job, list[Peer]]
+
+
+class Comparisons:
+    """`pythons` names the interpreters that have the peers: "peers" and "litdata"."""
+
+    def __init__(self, data: Data, pythons: Mapping[str, str], rounds: int) -> None:
+        self._data, self._pythons, self._rounds = data, pythons, rounds
+        self._servers = ExitStack()
+
+    def rows(self) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
+        makers: dict[str, Callable[[], Sides]] = {
+            "read TFRecord, tabular": lambda: self._tfrecord("tabular", 6),
+            "read TFRecord, tokens": lambda: self._tfrecord("tokens", 4),
+            "read TFRecord, blobs": lambda: self._tfrecord("blobs", None),
+            "read Parquet, tabular": lambda: self._parquet("tabular", 1.5),
+            "read Parquet, token lists": lambda: self._parquet("tokens", 1.3),
+            "read Parquet, raw tokens": lambda: self._parquet("tokens", 2, raw=True),
+            "read Parquet, blobs": lambda: self._parquet("blobs", 2),
+            "HTTP at 30 ms, TFRecord blobs": lambda: self._http("tfrecord"),
+            "HTTP at 30 ms, Parquet blobs": lambda: self._http("parquet"),
+            "stock DataLoader, tabular": lambda: self._stock("tabular", 3),
+            "stock DataLoader, tokens": lambda: self._stock("tokens", 1),
+            "stock DataLoader, blobs": lambda: self._stock("blobs", 1),
+            "two processes, TFRecord tabular": lambda: self._processes("tfrecord"),
+            "two processes, Parquet tabular": lambda: self._processes("parquet"),
+            "build TFRecord, tabular": lambda: self._build("tabular", "tfrecord", "tf.io.TFRecordWriter", 25),
+            "build Parquet, tabular": lambda: self._build("tabular", "parquet", "Ray Data", 2),
+            "build TFRecord, blobs": lambda: self._build("blobs", "tfrecord", "tfrecord", 1),
+        }
+        for name, make in makers.items():
+            yield name, lambda make=make: self._compare(make)
+
+    def _compare(self, make: Callable[[], Sides]) -> dict[str, Any]:
+        with self._servers, ExitStack() as stack:
+            ours, peers = make()
+            sides = [Peer("shardstream", ours), *peers]
+            runners = [stack.enter_context(started(side.job)) for side in sides]
+            epochs = [[run() for run in runners] for _ in range(1 + self._rounds)]
+        figures = {side.name: _summary([each[at] for each in epochs]) for at, side in enumerate(sides)}
+        assert all(each[0]["records"] == WORKLOADS[ours.workload].records for each in epochs)
+        for peer in peers:
+            ratio = figures["shardstream"]["rate"] / figures[peer.name]["rate"]
+            figures[peer.name] |= {"ratio": round(ratio, 2), "target": peer.target}
+        return figures
+
+    def _peer(
+        self, name: str, function: str, workload: str, path: Any, target: float | None = None, **more: Any
+    ) -> Peer:
+        python = self._pythons["litdata" if name == "litdata" else "peers"]
+        return Peer(name, Job(f"peers:{function}", workload, str(path), python=python, **more), target)
+
+    def _for_tfrecord_peers(self, workload: str) -> Any:
+        """Several files to interleave, and tokens as raw bytes, which they parse fastest."""
+        return self._data.built(workload, "tfrecord", raw=workload == "tokens", shard_size="96MB")
+
+    def _litdata(self, workload: str, target: float | None = None) -> Peer:
+        return self._peer("litdata", "litdata_reader", workload, self._data.folder / f"{workload}-litdata", target)
+
+    def _tfrecord(self, workload: str, target: float | None) -> Sides:
+        peers = [self._peer("tf.data", "tf_data", workload, self._for_tfrecord_peers(workload), target)]
+        peers += [self._litdata(workload, 1.2)] if workload == "blobs" else []
+        return Job("ours:stream_loader", workload, str(self._data.built(workload, "tfrecord"))), peers
+
+    def _parquet(self, workload: str, target: float, *, raw: bool = False) -> Sides:
+        plain = self._data.plain(workload, raw=raw)
+        peers = [
+            self._peer("HF datasets", "hf_datasets", workload, plain, target),
+            self._peer("pyarrow by hand", "pyarrow_by_hand", workload, plain, None if raw else 0.7),
+        ]
+        peers += [self._peer("Ray Data", "ray_reader", workload, plain)] if workload == "tabular" else []
+        peers += [self._litdata(workload)] if workload == "tokens" and not raw else []
+        return Job("ours:stream_loader", workload, str(self._data.built(workload, "parquet", raw=raw))), peers
+
+    def _http(self, format: str) -> Sides:
+        from benchmarks.peers import write_tars
+
+        ours, plain, tars = (
+            self._data.built("blobs", format),
+            self._data.plain("blobs"),
+            self._data.folder / "blobs-tar",
+        )
+        if not tars.exists():
+            write_tars(tars)
+        url = self._servers.enter_context(server_process(self._data.folder, latency=LATENCY)).url
+        peers = [
+            self._peer("pyarrow + fsspec", "pyarrow_over_http", "blobs", f"{url}/{plain.name}", 1, reopen=True),
+            self._peer("webdataset", "webdataset_over_http", "blobs", f"{url}/{tars.name}", reopen=True),
+        ]
+        return Job("ours:stream_loader", "blobs", f"{url}/{ours.name}", reopen=True), peers
+
+    def _stock(self, workload: str, target: float) -> Sides:
+        peer = self._peer("tfrecord", "tfrecord_package", workload, self._for_tfrecord_peers(workload), target)
+        return Job("ours:stock_loader", workload, str(self._data.built(workload, "tfrecord"))), [peer]
+
+    def _processes(self, format: str) -> Sides:
+        threads = Job("ours:stream_loader", "tabular", str(self._data.built("tabular", format)))
+        settings = {"num_workers": 2, "persistent_workers": True}
+        return threads._replace(settings=settings), [Peer("its own threads", threads, 0.6)]
+
+    def _build(self, workload: str, format: str, name: str, target: float) -> Sides:
+        plain = self._data.plain(workload)
+        peer = self._peer(name, "ray_writer" if format == "parquet" else "tfrecord_writer", workload, plain, target)
+        return Job("ours:build", workload, str(plain), {"format": format}), [peer]
+
+
+def _summary(epochs: list[dict[str, float]]) -> dict[str, Any]:
+    """The first epoch gives only the time to the first batch."""
+    later = epochs[1:]
+    return {
+        "rate": round(statistics.median(epoch["records"] / epoch["seconds"] for epoch in later)),
+        "cpu_seconds": round(statistics.median(epoch["cpu_seconds"] for epoch in later), 2),
+        "peak_mb": round(epochs[-1]["peak_bytes"] / 1e6),
+        "first_batch_ms": round(epochs[0]["first_batch"] * 1000),
+    }

@@ -1,0 +1,81 @@
+"""Opening and planning 10^10 records in 100,000 shards, as one of 8,192 consumers."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.contender import Epoch, Job, needs, started
+from shardstream.manifest import Manifest, Segment, Shard, digest, encode_manifest, manifest_path
+from shardstream.order.settings import Position, Settings, Shuffle, Topology
+from shardstream.schema import parse_column
+
+SHARDS, RECORDS = 100_000, 10**10
+TOPOLOGY = Topology(1024, 8, 64)
+LATE = Position().on(TOPOLOGY).after(RECORDS // (1024 * 64) * 9 // 10)
+POSITIONS = {
+    "start": Position().on(TOPOLOGY),
+    "resume at 90%": LATE,
+    "resume at 90% on other ranks": LATE.on(Topology(768, 8, 64)),
+}
+
+
+@needs()
+def parse(job: Job) -> Epoch:
+    return lambda: [len(json.loads(Path(job.path, manifest_path(1)).read_bytes())["shards"])]
+
+
+@needs("shardstream.reading.stream", "shardstream.reading.blocks", "shardstream.formats.tfrecord")
+def open_and_plan(job: Job) -> Epoch:
+    """Up to knowing which blocks to fetch first."""
+    from shardstream.reading.blocks import BlockFinder
+    from shardstream.reading.stream import Stream
+
+    def run() -> Iterator[int]:
+        stream = Stream.open(job.path, Settings(Shuffle()))
+        position = stream.checkpoints.load(stream.checkpoints.save(POSITIONS[job.workload]))
+        visit = next(stream.plan(position.on(POSITIONS[job.workload].topology)).visits(500, 3))
+        yield len(BlockFinder(stream.catalogs[0].manifest, stream.settings).find(*visit.blocks[:2])[0])
+
+    return run
+
+
+def _write_manifest(folder: Path) -> None:
+    records = RECORDS // SHARDS
+    shards = []
+    for number in range(SHARDS):
+        size, mark = 260_000_000 + number, digest(b"%d" % number)
+        segments, decoded = (Segment(records, 25, size),), {"tokens": size, "label": 8 * records}
+        shards.append(
+            Shard(
+                f"part-{number:06d}-{mark}.tfrecord", records, size, segments, mark, decoded, f"crc32:{mark[:8]}", mark
+            )
+        )
+    (path := folder / manifest_path(1)).parent.mkdir()
+    schema = (parse_column("tokens", "int32[1024]"), parse_column("label", "int64"))
+    path.write_bytes(encode_manifest(Manifest.of("tfrecord", schema, shards)))
+
+
+def main() -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder:
+        _write_manifest(Path(folder))
+        jobs = {"json.loads": Job("planning:parse", "", folder)}
+        jobs |= {name: Job("planning:open_and_plan", name, folder) for name in POSITIONS}
+        runs: dict[str, list[dict[str, float]]] = {name: [] for name in jobs}
+        for _ in range(5):
+            for name, job in jobs.items():
+                with started(job) as run:
+                    runs[name].append(run())
+    seconds = {name: statistics.median(run["first_batch"] for run in each) for name, each in runs.items()}
+    return {
+        name: {
+            "ms": round(1000 * seconds[name]),
+            "over_parsing": round(seconds[name] / seconds["json.loads"], 2),
+            "peak_mb": round(max(run["peak_bytes"] for run in runs[name]) / 1e6),
+        }
+        for name in jobs
+    }

@@ -1,0 +1,127 @@
+"""How well class-sorted data is mixed, and what that does to a model."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from benchmarks.workloads import BLOB_BYTES, Data
+from shardstream import ShardedIterableDataset, Shuffle, StreamLoader, build
+from shardstream.order.plan import Plan
+from shardstream.order.settings import Extent, Position, Settings, Topology
+from shardstream.reading.opening import open_catalog
+
+IMAGES, CLASSES, BATCH = 1_280_000, 1000, 64
+SEEDS = 20
+
+
+def _distinct_share(labels: np.ndarray) -> float:
+    """Distinct classes in a batch, over what a full shuffle of the same labels gives."""
+
+    def distinct(order: np.ndarray) -> float:
+        batches = np.sort(order[: len(order) // BATCH * BATCH].reshape(-1, BATCH))
+        return float((np.diff(batches) != 0).sum(axis=1).mean() + 1)
+
+    return round(distinct(labels) / distinct(np.random.default_rng(0).permutation(labels)), 3)
+
+
+def _shard_shuffle(records: int, shard: int, buffer: int, seed: int) -> np.ndarray:
+    """The usual method: shards in random order, through a buffer that gives up a random record for each new one."""
+    random = np.random.default_rng(seed)
+    starts = random.permutation(np.arange(0, records, shard))
+    stream = np.concatenate([np.arange(start, min(start + shard, records)) for start in starts])
+    held, order = stream[:buffer].copy(), []
+    for incoming, slot in zip(stream[buffer:], random.integers(0, buffer, records - buffer), strict=True):
+        order.append(held[slot])
+        held[slot] = incoming
+    return np.concatenate([order, random.permutation(held)])
+
+
+def _epoch_order(shard_segments: np.ndarray) -> np.ndarray:
+    """The order for 1.28 million records in shards that are laid out like this one."""
+    segments = np.tile(shard_segments, (-(-IMAGES // shard_segments[:, 0].sum()), 1))
+    extent = Extent(segments, int(segments[:, 0].sum()))
+    plan = Plan([extent], Settings(Shuffle()), Position().on(Topology(8, 4, BATCH)))
+    ids = np.concatenate([visit.ids() for rank in range(8) for lane in range(4) for visit in plan.visits(rank, lane)])
+    return ids[ids < IMAGES]
+
+
+def mixing(data: Data) -> dict[str, Any]:
+    """The order alone, on the layout that `build` gives 110 KB records."""
+    a_class, buffered = IMAGES // CLASSES, Shuffle().buffer_bytes // BLOB_BYTES
+    figures = {}
+    for format in ("tfrecord", "parquet"):
+        shard = open_catalog(data.built("blobs", format)).manifest.shard(0)
+        order = _epoch_order(np.array(shard.segments))
+        figures[format] = _distinct_share(order // a_class)
+        figures[f"{format} after build --shuffle"] = _distinct_share(_shuffled_build(shard.records)[order])
+    figures["shard shuffle plus a buffer"] = _distinct_share(_shard_shuffle(IMAGES, buffered, buffered, 0) // a_class)
+    return figures
+
+
+def _shuffled_build(shard_records: int) -> np.ndarray:
+    """The labels as a real `build --shuffle` stores them, with records and shards both made 1,000 times smaller."""
+    filler = pa.array([bytes(BLOB_BYTES // 1000 - 12)] * IMAGES)
+    table = pa.table({"label": np.arange(IMAGES) // (IMAGES // CLASSES), "data": filler})
+    size = shard_records * BLOB_BYTES // 1000
+    with tempfile.TemporaryDirectory() as out:
+        build(table, out, "parquet", shuffle=True, shard_size=size, task_size=size)
+        loader = StreamLoader(ShardedIterableDataset(out, batch_size=10_000, columns=["label"]))
+        return np.concatenate([batch["label"].numpy() for batch in loader])
+
+
+def _train(batches: Iterable[tuple[torch.Tensor, torch.Tensor]], steps: int, seed: int) -> torch.nn.Module:
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 10))
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, steps)
+    for pixels, labels in batches:
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(pixels), labels).backward()
+        optimizer.step()
+        schedule.step()
+    return model
+
+
+def accuracy(data: Data) -> dict[str, Any]:
+    """One epoch on scikit-learn's digits, sorted by class, with a buffer of a tenth of the data."""
+    from sklearn.datasets import load_digits
+
+    pixels, labels = load_digits(return_X_y=True)
+    pixels, held_out = (pixels / 16).astype(np.float32), np.arange(len(labels)) % 5 == 0
+    rows = np.flatnonzero(~held_out)[np.argsort(labels[~held_out], kind="stable")]
+    x, y, size = torch.from_numpy(pixels[rows]), torch.from_numpy(labels[rows]), 16
+
+    def in_order(order: np.ndarray) -> Iterator[Any]:
+        return ((x[batch], y[batch]) for batch in torch.from_numpy(order).split(size))
+
+    def streamed(format: str, seed: int) -> Iterator[Any]:
+        folder = data.folder / f"digits-{format}"
+        build([{"x": pixels[row], "y": labels[row]} for row in rows], folder, format)
+        shuffle = Shuffle(buffer_bytes=open_catalog(folder).manifest.bytes // 10)
+        loader = StreamLoader(ShardedIterableDataset(folder, batch_size=size, shuffle=shuffle, seed=seed))
+        return ((batch["x"], batch["y"]) for batch in loader)
+
+    methods = {
+        "full shuffle": lambda seed: in_order(np.random.default_rng(seed).permutation(len(rows))),
+        "tfrecord": lambda seed: streamed("tfrecord", seed),
+        "parquet": lambda seed: streamed("parquet", seed),
+        "shard shuffle plus a buffer": lambda seed: in_order(
+            _shard_shuffle(len(rows), len(rows) // 20, len(rows) // 10, seed)
+        ),
+    }
+    figures = {}
+    for name, batches in methods.items():
+        models = [_train(batches(seed), -(-len(rows) // size), seed) for seed in range(SEEDS)]
+        guesses = [model(torch.from_numpy(pixels[held_out])).argmax(1).numpy() for model in models]
+        scores = 100 * (np.array(guesses) == labels[held_out]).mean(axis=1)
+        figures[name] = {
+            "percent": round(scores.mean(), 1),
+            "standard_error": round(scores.std(ddof=1) / SEEDS**0.5, 1),
+        }
+    return figures

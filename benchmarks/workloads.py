@@ -1,0 +1,78 @@
+"""The three seeded workloads, and the datasets made from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+FLOATS = [f"f{number}" for number in range(13)]
+INTEGERS = ["label", *(f"i{number}" for number in range(26))]
+SEQUENCE = 1024
+BLOB_BYTES = 110_000
+
+
+class Workload(NamedTuple):
+    records: int
+    batch_size: int
+    group_rows: int  # of the plain Parquet files: about 16 MB
+    files: int
+
+
+WORKLOADS = {
+    "tabular": Workload(1_000_000, 1024, 62_500, 4),
+    "tokens": Workload(100_000, 32, 4_000, 5),
+    "blobs": Workload(8_000, 64, 125, 4),
+}
+
+
+def tables(name: str, *, raw: bool = False) -> Iterator[pa.Table]:
+    """The workload, a row group at a time."""
+    random = np.random.default_rng(0)
+    records, _, rows, _ = WORKLOADS[name]
+    for _ in range(records // rows):
+        if name == "tabular":
+            columns: dict[str, Any] = {"label": random.integers(0, 2, rows)}
+            columns |= {column: random.random(rows, np.float32) for column in FLOATS}
+            columns |= {column: random.integers(0, 10**7, rows) for column in INTEGERS[1:]}
+        elif name == "tokens":
+            tokens = random.integers(0, 50_257, rows * SEQUENCE, np.int32)
+            packed = pa.Array.from_buffers(pa.binary(4 * SEQUENCE), rows, [None, pa.py_buffer(tokens)])
+            columns = {"tokens": packed if raw else pa.FixedSizeListArray.from_arrays(tokens, SEQUENCE)}
+        else:
+            columns = {"data": [random.bytes(BLOB_BYTES) for _ in range(rows)], "label": random.integers(0, 1000, rows)}
+        yield pa.table(columns)
+
+
+class Data:
+    """Makes each dataset under `folder` the first time it is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def plain(self, name: str, *, raw: bool = False) -> Path:
+        """Parquet as the peers read it fastest: large row groups, no compression, no dictionaries."""
+        folder = self.folder / f"{name}-plain{'-raw' * raw}"
+        if not folder.exists():
+            (scratch := folder.with_suffix(".partial")).mkdir(parents=True, exist_ok=True)
+            workload, groups = WORKLOADS[name], tables(name, raw=raw)
+            for number in range(workload.files):
+                table = pa.concat_tables(
+                    next(groups) for _ in range(workload.records // workload.group_rows // workload.files)
+                )
+                settings = {"compression": "none", "use_dictionary": False, "row_group_size": workload.group_rows}
+                pq.write_table(table, scratch / f"{number}.parquet", **settings)
+            scratch.rename(folder)
+        return folder
+
+    def built(self, name: str, format: str, *, raw: bool = False, **settings: Any) -> Path:
+        """The output of `shardstream build` with its defaults."""
+        import shardstream
+
+        folder = self.folder / "-".join([name, format, *["raw"] * raw, *map(str, settings.values())])
+        shardstream.build(self.plain(name), folder, format, raw_arrays=raw, **settings)
+        return folder
