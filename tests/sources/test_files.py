@@ -13,7 +13,7 @@ import pyarrow as pa
 import pytest
 
 from shardstream.building.sources import files
-from shardstream.errors import DamagedError, DataError, NotFoundError, TransformError, UsageError
+from shardstream.errors import DataError, NotFoundError, TransformError, UsageError
 from shardstream.storage import Store
 from tests.sources.helpers import batches, plain, plan, put, read, read_apart
 
@@ -140,7 +140,7 @@ def test_a_damaged_archive_never_just_ends_early(tmp_path):
     whole = tar(MEMBERS[:4])
     used = len(whole.rstrip(b"\0"))
     for content in (*(whole[:cut] for cut in range(512, used, 512)), whole[:2048] + b"x" * 2048 + whole[4096:]):
-        with pytest.raises(DamagedError, match="damaged or cut short"):
+        with pytest.raises(DataError, match="damaged or cut short"):
             read(put(tmp_path, "a.tar", content))
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from shardstream.building.sources import jsonvalues, lines, open_source, streams
 from shardstream.errors import DataError
-from tests.sources.helpers import plan, put, read, read_apart, stop
+from tests.sources.helpers import batches, plan, put, read, read_apart, stop
 
 RECORDS = [{"n": n, "text": 'é\u2028"},\n' * (n % 4), "id": 2**63 + n, "x": [n / 4]} for n in range(25)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
@@ -87,12 +87,24 @@ def test_a_broken_array_is_an_error(tmp_path, content, message, piece_bytes):
         read(put(tmp_path, "a.json", content), piece_bytes)
 
 
+@pytest.mark.parametrize("piece_bytes", [1, 10**6])
+def test_a_broken_file_among_small_ones_is_one_bad_input(tmp_path, serve, piece_bytes):
+    for number in range(5):
+        put(tmp_path, f"{number}.json", json.dumps({"n": number}, indent=1)[: -1 if number == 2 else None])
+    server = serve(tmp_path, "s3")
+    planned, errors = plan(server.url, piece_bytes, server.options), []
+    found = batches(planned, on_error=lambda place, _: errors.append(place), storage=server.options)
+    assert [record["n"] for batch in found for record in batch.records()] == [0, 1, 3, 4]
+    assert errors == [f"{server.url}/2.json"]
+
+
 def test_column_types_settle_json_values(tmp_path):
     path = put(tmp_path, "a.jsonl", '{"id": 7, "n": "12", "day": "31/01/2024"}\n{"id": "x", "n": 5, "day": null}\n')
     assert read(path, column_types="id:string,n:int32,day:date32[day]?", date_format="%d/%m/%Y") == [
         {"id": "7", "n": 12, "day": dt.date(2024, 1, 31)},
         {"id": "x", "n": 5, "day": None},
     ]
+    assert read(path, column_types="n:int32")[1]["n"].dtype == "int32"
     with pytest.raises(DataError, match="line 2: column 'id' is int8, but holds 'x'"):
         read(path, column_types="id:int8")
 

@@ -199,8 +199,15 @@ def test_declared_types_settle_columns_and_bad_rows_can_be_skipped(tmp_path):
             {"zip": "4\n4", "n": 12, "price": None, "ok": False, "v": [3]},
         ]
         assert places == [f"{path}, line 2", f"{path}, line 5"]
-        assert [error.split(": ")[0][-6:] for error in errors] == ["line 3", "line 4", "line 7"]
-        assert "'n' is int8, but holds 'x'" in errors[0] and "2 field(s)" in errors[1]
+        assert [error.split(": ")[0][-6:] for error in sorted(errors)] == ["line 3", "line 4", "line 7"]
+        assert "'n' is int8, but holds 'x'" in min(errors) and "2 field(s)" in sorted(errors)[1]
+
+
+def test_bad_cells_are_found_in_a_long_chunk(tmp_path):
+    path = put(tmp_path, "a.csv", "n\n" + "".join("x\n" if n % 9000 == 5 else f"{n}\n" for n in range(20_000)))
+    records, places, errors = read_apart(plan(path, column_types="n:int32"))
+    assert [record["n"] for record in records] == [n for n in range(20_000) if n % 9000 != 5]
+    assert places[-1].endswith("line 20001") and "line 18007: " in errors[2]
 
 
 def test_pandas_index_and_trim(tmp_path):

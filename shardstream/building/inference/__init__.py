@@ -22,7 +22,7 @@ from shardstream.building.inference.values import to_arrow
 from shardstream.errors import DamagedError, SchemaError
 from shardstream.schema import Column, Schema, arrow_schema
 
-__all__ = ["OTHERS", "Converter", "RecordError", "parse_schema", "reconcile"]
+__all__ = ["MAX_COLUMNS", "OTHERS", "Converter", "RecordError", "parse_schema", "reconcile"]
 
 MAX_COLUMNS = 2**16
 

@@ -130,7 +130,6 @@ class SourceBatch:
         return self._data
 
     def records(self) -> list[Any]:
-        """Values are Python's own where that loses no type, and NumPy's elsewhere: narrow numbers and arrays."""
         if isinstance(self._data, list):
             return self._data
         names = self._data.schema.names
@@ -140,16 +139,21 @@ class SourceBatch:
     def _values(self, name: str, array: pa.Array) -> Any:
         try:
             array = plain(array)
-            if array.type in _NATIVE or (array.type in _DATES and _in_python_range(array)):
-                return array.to_pylist()
-            values = to_values(array, self._schema.get(name) or measure(name, array))
-            return list(map(_as_dict, values)) if pa.types.is_map(array.type) else values
+            return record_values(array, self._schema.get(name) or measure(name, array))
         except (Misfit, UnicodeDecodeError) as error:
             raise SchemaError(f"{self.place(0)} or after: column {name!r} cannot be read: {error}") from error
 
 
 _NATIVE = (pa.int64(), pa.float64(), pa.bool_(), pa.time64("us"))
 _DATES = (pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
+
+
+def record_values(array: pa.Array, column: Column) -> Any:
+    """Values are Python's own where that loses no type, and NumPy's elsewhere: narrow numbers and arrays."""
+    if array.type in _NATIVE or (array.type in _DATES and _in_python_range(array)):
+        return array.to_pylist()
+    values = to_values(array, column)
+    return list(map(_as_dict, values)) if pa.types.is_map(array.type) else values
 
 
 def _as_dict(pairs: list[tuple[Any, Any]] | None) -> Any:

@@ -7,12 +7,13 @@ that span lines, must be scanned once to find where its values start.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
 
+from shardstream.building.inference.misfit import brief
 from shardstream.building.sources.base import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -20,6 +21,7 @@ from shardstream.building.sources.base import (
     TO_END,
     OnError,
     Piece,
+    Place,
     Planning,
     SourceBatch,
 )
@@ -37,7 +39,7 @@ _Found = tuple[int, Any, int]
 
 def plan(planning: Planning) -> list[Piece]:
     kind = planning.facts["kind"]
-    planning.facts["types"] = [column.to_json() for column in planning.declared.values()]
+    planning.facts["types"] = [column.to_json() for column in planning.declared.values() if kind != "text"]
 
     def cut(stream: Stream, step: int) -> list[Piece] | None:
         if kind == "text" or not spans_lines(stream.head, kind):
@@ -103,11 +105,32 @@ class Reader(StreamSource):
         else:
             place = self._line_places(piece)
             found = self._lines(stream, piece, place, on_error)
-        for numbers, records, weight in _batched(found if kind == "text" else self._objects(found, place, on_error)):
-            data = pa.record_batch([pa.array(records, pa.string())], ["text"]) if kind == "text" else records
-            yield SourceBatch(data, lambda row, numbers=numbers: place(numbers[row]), weight)  # type: ignore[misc]
+        for numbers, records, weight in _batched(found if kind == "text" else _objects(found, place, on_error)):
+            if faults := self._retype(records):
+                for row in sorted(faults):
+                    on_error(place(numbers[row]), DataError(faults[row]))
+                kept = [row for row in range(len(records)) if row not in faults]
+                numbers, records = [numbers[row] for row in kept], [records[row] for row in kept]
+            if records:
+                data = pa.record_batch([pa.array(records, pa.string())], ["text"]) if kind == "text" else records
+                yield SourceBatch(data, lambda row, numbers=numbers: place(numbers[row]), weight)  # type: ignore[misc]
 
-    def _lines(self, stream: Stream, piece: Piece, place: Callable[[int], str], on_error: OnError) -> Iterator[_Found]:
+    def _retype(self, records: list[Any]) -> dict[int, str]:
+        """Give declared columns their types, in place. Returns the cause for each row that fails."""
+        faults: dict[int, str] = {}
+        for column in self._types:
+            values = [record.get(column.name) for record in records]
+            direct = column.numpy is not None or pa.types.is_nested(column.arrow)
+            if direct and column.name not in self.spec["typed"] and str not in map(type, values):
+                continue  # the build's converter holds it to the same type, and faster
+            values, wrong = retype(values, column, self.options)
+            faults = wrong | faults
+            for record, value in zip(records, values, strict=True):
+                if column.name in record:
+                    record[column.name] = value
+        return faults
+
+    def _lines(self, stream: Stream, piece: Piece, place: Place, on_error: OnError) -> Iterator[_Found]:
         is_text, number = self.spec["kind"] == "text", -1
         keeps_blank = is_text and self.options.keep_blank_lines
         decode = json.JSONDecoder().decode
@@ -129,24 +152,7 @@ class Reader(StreamSource):
                 else:
                     yield number, value, len(line) + 1
 
-    def _objects(self, found: Iterator[_Found], place: Callable[[int], str], on_error: OnError) -> Iterator[_Found]:
-        types, options = self._types, self.options
-        for number, value, size in found:
-            try:
-                if not isinstance(value, dict):
-                    raise DataError(
-                        f"a record must be a JSON object, but this is {json.dumps(value)[:60]}. "
-                        'Wrap each value, as in {"value": ...}, or read the lines with --input-format text.'
-                    )
-                for column in types:
-                    if value.get(column.name) is not None:
-                        value[column.name] = retype(value[column.name], column, options)
-            except DataError as error:
-                on_error(place(number), error)
-            else:
-                yield number, value, size
-
-    def _line_places(self, piece: Piece) -> Callable[[int], str]:
+    def _line_places(self, piece: Piece) -> Place:
         name, before = self.store.locate(piece.path), [] if piece.start else [0]
 
         def place(number: int) -> str:
@@ -159,6 +165,15 @@ class Reader(StreamSource):
             return f"{name}, line {before[0] + number + 1}"
 
         return place
+
+
+def _objects(found: Iterator[_Found], place: Place, on_error: OnError) -> Iterator[_Found]:
+    for number, value, size in found:
+        if isinstance(value, dict):
+            yield number, value, size
+            continue
+        fix = 'Wrap each value, as in {"value": ...}, or read the lines with --input-format text.'
+        on_error(place(number), DataError(f"a record must be a JSON object, but this is {brief(value)}. {fix}"))
 
 
 def _batched(found: Iterator[_Found]) -> Iterator[tuple[list[int], list[Any], int]]:

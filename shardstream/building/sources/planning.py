@@ -22,8 +22,8 @@ from shardstream.storage import Store, expand
 
 SPEC_VERSION = 1
 
-_JSON = ("encoding", "column_types", "date_format", "decimal")
-_TABLE = (*_JSON, "delimiter", "quote", "null_values", "skip_rows", "header_rows", "skip_footer", "trim")
+_JSON = ("encoding", "column_types", "date_format")
+_TABLE = (*_JSON, "decimal", "delimiter", "quote", "null_values", "skip_rows", "header_rows", "skip_footer", "trim")
 # The module that reads each kind, and the options that mean something to it.
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "files": (files, ("label_from_folder", "classes")),

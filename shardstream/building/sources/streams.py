@@ -11,19 +11,23 @@ import gzip
 import io
 import lzma
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import pyarrow as pa
 
 from shardstream.building.sources.base import (
+    BATCH_BYTES,
     TO_END,
     OnError,
     Piece,
     Planning,
     Source,
     SourceBatch,
+    check_unchanged,
     even_pieces,
+    merged,
     report_file,
 )
 from shardstream.errors import DamagedError, DataError, ShardstreamError
@@ -34,6 +38,7 @@ HEAD_BYTES = 2**16
 MAX_EXPANSION = 2000  # of a compressed file; gzip itself stops at 1032
 _FREE_BYTES = 2**28  # what any compressed file may expand to
 _STEP_BYTES = 2**20
+_FILES_AT_A_TIME = 128
 
 _COMPRESSIONS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
     (b"\x1f\x8b",): lambda file: gzip.GzipFile(fileobj=file),
@@ -213,15 +218,62 @@ class StreamSource(Source):
     def new_stream(self, entry: Entry) -> Stream:
         return Stream(self.store, entry, text=True, encoding=self.options.encoding)
 
+    def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
+        for small, run in groupby(merged(pieces), lambda piece: piece.size <= HEAD_BYTES):
+            if not small:
+                yield from super().read(list(run), on_error)
+            while group := list(islice(run, _FILES_AT_A_TIME)):  # opening one of these fetches all of it
+                entries = list(dict.fromkeys(piece.entry for piece in group))
+                opened = (
+                    map(self._checked, entries)
+                    if self.store.is_local
+                    else map_files(self.store, self._checked, entries)
+                )
+                streams = dict(zip(entries, opened, strict=True))
+                for piece in group:
+                    yield from self._read_opened(streams[piece.entry], piece, on_error)
+
+    def _opened(self, entry: Entry) -> Stream | DataError:
+        try:
+            return self.new_stream(entry)
+        except DataError as error:
+            return error
+
+    def _checked(self, entry: Entry) -> Stream | DataError:
+        try:
+            return self._opened(entry)
+        finally:
+            check_unchanged(self.store, entry)
+
     def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
-        stream, self._stream = self._stream, None  # one that fails is not kept
-        if stream is None or stream.entry != piece.entry:
-            try:
-                stream = self.new_stream(piece.entry)
-            except DataError as error:
-                return report_file(self.store.locate(piece.path), error, on_error)
-        yield from self.read_stream(stream, piece, on_error)
-        self._stream = stream
+        kept, self._stream = self._stream, None  # one that fails is not kept
+        stream = kept if kept and kept.entry == piece.entry else self._opened(piece.entry)
+        if (yield from self._read_opened(stream, piece, on_error)) and isinstance(stream, Stream):
+            self._stream = stream
+
+    def _read_opened(
+        self, stream: Stream | DataError, piece: Piece, on_error: OnError
+    ) -> Generator[SourceBatch, None, bool]:
+        """A whole file that fails before any of it is passed on is one bad input. Later, records would go missing."""
+        skippable = (piece.start, piece.stop) == (0, TO_END)
+
+        def report(place: str, error: Exception) -> None:
+            nonlocal skippable
+            skippable = False
+            on_error(place, error)
+
+        try:
+            if isinstance(stream, DataError):
+                raise stream
+            for batch in self.read_stream(stream, piece, report):
+                skippable = False
+                yield batch
+        except DataError as error:
+            if not skippable:
+                raise
+            report_file(self.store.locate(piece.path), error, on_error)
+            return False
+        return True
 
     def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         raise NotImplementedError
@@ -253,7 +305,12 @@ def cut_streams(planning: Planning, cut: Callable[[Stream, int], list[Piece] | N
         wanted = step if seekable else forward_step
         if length <= wanted:
             return [Piece.of(entry, 0, TO_END, length)]
-        found = cut(Stream(store, entry, text=text, encoding=planning.options.encoding), wanted)
+        try:
+            found = cut(Stream(store, entry, text=text, encoding=planning.options.encoding), wanted)
+        except DataError:
+            if length > BATCH_BYTES:
+                raise
+            return [Piece.of(entry, 0, TO_END, length)]  # reading reports it, where it can be skipped
         *pieces, last = found or even_pieces(entry, length, length, wanted)
         return [*pieces, last._replace(stop=TO_END)]
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
 
+from shardstream.building.inference import MAX_COLUMNS
 from shardstream.building.sources.base import TO_END
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.streams import HEAD_BYTES, Stream, not_utf8
@@ -49,6 +50,8 @@ def find_layout(stream: Stream, kind: str, options: SourceOptions) -> Layout | N
     rows = _sample(data, at, final, dialect)
     if not rows:
         return None
+    if max(len(row.cells) for row in rows) > MAX_COLUMNS:
+        raise DataError(f"{stream.name} has more than {MAX_COLUMNS} columns, which is the limit. Use an array column.")
     finder = _Header(stream.name, data, rows)
     if options.header_rows == 0:
         names = tuple(f"column_{number + 1}" for number in range(_usual_width(rows)[0]))

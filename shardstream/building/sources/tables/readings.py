@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import json
-import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime, timezone
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardstream.building.inference.arrays import cast
+from shardstream.building.inference.arrays import cast, measure
 from shardstream.building.inference.misfit import Misfit, brief
 from shardstream.building.inference.values import to_arrow
+from shardstream.building.sources.base import record_values
 from shardstream.building.sources.options import SourceOptions
-from shardstream.errors import DataError
 from shardstream.schema import Column
 
 types = pa.types
@@ -26,6 +24,7 @@ types = pa.types
 # Missing values in any column but one of text, where "NA" may be Namibia.
 NULLS = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "null", "NULL", "Null", "None", "NaT", "\\N")
 ISO = "iso"
+MAX_SEARCHED_CELLS = 8192
 MARKS = (".", ",")
 
 _EXPONENT = r"(?:[eE](?:-\d{1,3}|\+?(?:0?\d{1,2}|[12]\d\d|30[0-7])))?"
@@ -85,7 +84,10 @@ def parse_time(text: str, spelling: str) -> datetime | None:
 
 
 def read_cells(cells: pa.Array, reading: Reading, options: SourceOptions) -> tuple[pa.Array, list[int]]:
-    """The values, and the rows whose cells cannot be read so. Those are null."""
+    """The values, and the rows whose cells cannot be read so. Those are null.
+
+    Finding bad cells is slow, so with more than MAX_SEARCHED_CELLS it raises Misfit instead.
+    """
     column = reading.column
     if not column.shape and column.dtype in (pa.string(), pa.binary()):
         cells = pc.utf8_trim_whitespace(cells) if options.trim else cells
@@ -107,6 +109,8 @@ def _salvage(
     except (Misfit, ValueError, ArithmeticError, RecursionError, pa.ArrowException):
         if len(cells) == 1:
             return pa.nulls(1, dtype), [0]
+        if len(cells) > MAX_SEARCHED_CELLS:
+            raise Misfit from None
     half = len(cells) // 2
     (left, early), (right, late) = _salvage(cells[:half], convert, dtype), _salvage(cells[half:], convert, dtype)
     return pa.concat_arrays([left, right]), early + [half + row for row in late]
@@ -167,18 +171,15 @@ def cell_fault(cell: str, reading: Reading) -> str:
     return f"column {column.name!r} is {column.type_text}, but holds {brief(cell)}. {fix}"
 
 
-def retype(value: Any, column: Column, options: SourceOptions) -> Any:
-    """A JSON value as its declared type, where JSON has no such type or the file has quoted it."""
-    if column.dtype == pa.string() and not column.shape:
-        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if isinstance(value, float) and types.is_decimal(column.dtype) and math.isfinite(value):
-        return Decimal(repr(value))
-    if not isinstance(value, str) or not value.isascii():
-        return value
-    spelling = options.date_format if types.is_temporal(column.dtype) else options.decimal
-    reading = Reading(column, spelling or "")
-    found, wrong = read_cells(pa.array([value]), reading, options)
-    if wrong:
-        raise DataError(cell_fault(value, reading))
-    exact = types.is_timestamp(column.dtype) and column.dtype.tz is None and not found.null_count
-    return np.asarray(found)[0] if exact else found[0].as_py()
+def retype(values: Sequence[Any], column: Column, options: SourceOptions) -> tuple[list[Any], dict[int, str]]:
+    """JSON values as their declared type, read as a table's cells would be, and the cause for each row that fails."""
+    if not column.shape and column.dtype in (pa.string(), pa.binary()):
+        texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+        as_text = column.dtype == pa.string()
+        return [text if as_text or text is None else text.encode(errors="surrogatepass") for text in texts], {}
+    cells = [v if v is None or (isinstance(v, str) and v.isascii()) else json.dumps(v) for v in values]
+    reading = Reading(column, (options.date_format or "") if types.is_temporal(column.dtype) else "")
+    found, wrong = read_cells(pa.array(cells, pa.string()), reading, options)
+    return list(record_values(found, measure(column.name, found))), {
+        row: cell_fault(cells[row], reading) for row in wrong
+    }

@@ -25,6 +25,7 @@ MAX_ROW_BYTES = 2**28
 
 LINE_END = re.compile(rb"\r\n|\r|\n")
 _LF, _CR = 10, 13
+_MAX_PADDING = 64  # unnamed columns that a row may leave out
 
 
 @dataclass(frozen=True)
@@ -202,9 +203,10 @@ def _split_slowly(data: bytes, layout: Layout, final: bool) -> Chunk:
         if not fault and len(cells) != width:
             if not any(cell.strip() for cell in cells):
                 continue
-            if len(cells) < needed or any(cell.strip() for cell in cells[width:]):
-                fault = _wrong_width(len(cells), needed, data[start:size])
-            cells = (cells + [b""] * width)[:width]
+            if len(cells) < max(needed, width - _MAX_PADDING) or any(cell.strip() for cell in cells[width:]):
+                fault = _wrong_width(len(cells), needed if len(cells) < needed else width, data[start:size])
+            else:
+                cells = (cells + [b""] * (width - len(cells)))[:width]
         try:
             data[start:size].decode()
         except UnicodeDecodeError as error:

@@ -10,12 +10,13 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
+from shardstream.building.inference.misfit import Misfit
 from shardstream.building.sources.base import Cutter, OnError, Piece, Place, Planning, SourceBatch
 from shardstream.building.sources.streams import Stream, StreamSource
 from shardstream.building.sources.tables.choosing import Chooser
 from shardstream.building.sources.tables.evidence import Evidence
 from shardstream.building.sources.tables.layout import find_end, find_layout
-from shardstream.building.sources.tables.readings import Reading, cell_fault, read_cells
+from shardstream.building.sources.tables.readings import MAX_SEARCHED_CELLS, Reading, cell_fault, read_cells
 from shardstream.building.sources.tables.rows import Chunk, Layout, iter_chunks
 from shardstream.errors import DataError, UsageError
 from shardstream.reading.finding import map_files
@@ -163,24 +164,40 @@ class Reader(StreamSource):
             self._last = piece.entry, find_layout(stream, self.spec["kind"], self.options)
         if layout := self._last[1]:
             for chunk in iter_chunks(stream, layout, piece.start, piece.stop, piece.first, strict=False):
-                batch, faults = self._typed(chunk, _column_names(layout))
-                wrong = [(int(chunk.lines[row]), cause) for row, cause in faults.items()]
-                for line, cause in sorted(chunk.faults + wrong):
+                for line, cause in chunk.faults:
                     on_error(f"{stream.name}, line {line}", DataError(cause))
-                keep = np.delete(np.arange(len(batch)), list(faults))
-                if len(keep):
-                    place = _places(stream.name, chunk.lines[keep])
-                    yield SourceBatch(batch.take(keep) if faults else batch, place, chunk.size)
+                if len(chunk.lines):
+                    texts = pa.record_batch(chunk.columns, _column_names(layout))
+                    yield from self._batches(texts, stream.name, chunk.lines, chunk.size, on_error)
 
-    def _typed(self, chunk: Chunk, names: list[str]) -> tuple[pa.RecordBatch, dict[int, str]]:
-        texts = dict(zip(names, chunk.columns, strict=True))
-        arrays, faults = [], {}
+    def _batches(
+        self, texts: pa.RecordBatch, name: str, lines: np.ndarray, weight: int, on_error: OnError
+    ) -> Iterator[SourceBatch]:
+        try:
+            batch, faults = self._typed(texts)
+        except Misfit:
+            for at in range(0, len(texts), MAX_SEARCHED_CELLS):
+                part = slice(at, at + MAX_SEARCHED_CELLS)
+                share = weight * len(lines[part]) // len(lines)
+                yield from self._batches(texts[part], name, lines[part], share, on_error)
+            return
+        for row in sorted(faults):
+            on_error(f"{name}, line {lines[row]}", DataError(faults[row]))
+        keep = np.delete(np.arange(len(batch)), list(faults))
+        if len(keep):
+            yield SourceBatch(batch.take(keep) if faults else batch, _places(name, lines[keep]), weight)
+
+    def _typed(self, texts: pa.RecordBatch) -> tuple[pa.RecordBatch, dict[int, str]]:
+        by_name = dict(zip(texts.schema.names, texts.columns, strict=True))
+        arrays = []
+        faults: dict[int, str] = {}
         for reading in self._readings:
-            cells = texts.get(reading.column.name)
+            cells = by_name.get(reading.column.name)
             if cells is None:
-                arrays.append(pa.nulls(len(chunk.lines), reading.column.arrow))
+                arrays.append(pa.nulls(len(texts), reading.column.arrow))
                 continue
             values, wrong = read_cells(cells, reading, self.options)
             arrays.append(values)
-            faults = {row: cell_fault(cells[row].as_py(), reading) for row in wrong} | faults if wrong else faults
+            for row in wrong:
+                faults.setdefault(row, cell_fault(cells[row].as_py(), reading))
         return pa.record_batch(arrays, [reading.column.name for reading in self._readings]), faults
