@@ -51,9 +51,11 @@ class Files:
 
     def __init__(self, source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
         try:
-            given = os.fspath(source) if isinstance(source, str | os.PathLike) else tuple(map(os.fspath, source))
+            given = os.fsdecode(source) if isinstance(source, str | os.PathLike) else tuple(map(os.fsdecode, source))
         except TypeError:
-            raise UsageError(f"Files takes a folder, a pattern or a list of files, not {source!r}.") from None
+            raise UsageError(
+                f"Files takes a folder, a pattern or a list of files, not a {type(source).__name__}."
+            ) from None
         object.__setattr__(self, "source", given)
 
     def __repr__(self) -> str:

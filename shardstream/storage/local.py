@@ -11,6 +11,7 @@ from contextlib import suppress
 
 from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
 from shardstream.storage.backend import Entry, Scope, changed, too_long, too_short
+from shardstream.storage.settings import Settings
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
@@ -41,8 +42,9 @@ def _entry(path: str, status: os.stat_result) -> Entry:
 
 
 class LocalBackend:
-    def __init__(self, root: str, scope: Scope) -> None:
+    def __init__(self, root: str, settings: Settings, scope: Scope) -> None:
         self._root = root
+        self._settings = settings
         self._scope = scope
 
     def _place(self, path: str) -> str:
@@ -152,7 +154,11 @@ class LocalBackend:
         upload = self.upload(path)
         try:
             upload.write(memoryview(data))
-            return upload.commit_if_absent()
+            if self._settings.conditional_writes:
+                return upload.commit_if_absent()
+            if absent := not os.path.lexists(self._place(path)):
+                upload.commit()
+            return absent
         finally:
             upload.abort()
 
@@ -252,7 +258,8 @@ class _Upload:
                 raise _explain(error, self._place, "write") from error
             raise StoreError(
                 f"{self._place}: this file system has no hard links, which publishing a file exactly once needs. "
-                "For a mounted bucket give its gs:// or s3:// URL; otherwise write to another disk and copy the result."
+                "For a mounted bucket give its gs:// or s3:// URL. Otherwise set the storage option "
+                "conditional_writes to false, and run one build at a time from one machine."
             ) from error
         self._sync_folder()
         return True

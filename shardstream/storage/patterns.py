@@ -15,7 +15,7 @@ from typing import Any
 from shardstream.errors import NotFoundError, UsageError
 from shardstream.storage.backend import Entry
 from shardstream.storage.locations import Location, parse, printable
-from shardstream.storage.settings import URL_LOGIN, URL_QUERY
+from shardstream.storage.settings import with_url_secrets
 from shardstream.storage.store import Store
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -68,11 +68,10 @@ def expand_lazily(source: Source, options: Options = None) -> tuple[Store, Itera
 
 def _with_secrets(items: Sequence[Location], options: Options, root: str) -> Options:
     """Each file of a list may carry a signature of its own."""
-    secrets: dict[str, Any] = {URL_LOGIN: items[0].login, URL_QUERY: items[0].query}
-    if len({item.query for item in items}) > 1:
-        secrets[URL_QUERY] = {item.path.removeprefix(root).lstrip("/"): item.query for item in items}
-    secrets = {key: value for key, value in secrets.items() if value}
-    return {**(options or {}), **secrets} if secrets else options
+    query: str | dict[str, str] = items[0].query
+    if any(item.query != query for item in items):
+        query = {item.path.removeprefix(root).lstrip("/"): item.query for item in items}
+    return with_url_secrets(options, items[0].host, items[0].login, query)
 
 
 # A folder, relative to the top of its disk, bucket or server, and files relative to that folder.

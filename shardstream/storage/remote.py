@@ -25,7 +25,7 @@ from shardstream.storage.listing import Listing, Page, Span
 from shardstream.storage.locations import WEB, Location
 from shardstream.storage.policy import Policy, Progress
 from shardstream.storage.ranges import receive
-from shardstream.storage.settings import URL_LOGIN, URL_QUERY, Settings, client_options
+from shardstream.storage.settings import Settings, client_options, url_secrets
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -39,18 +39,18 @@ _ABORT_SECONDS = 5.0
 
 class RemoteBackend:
     def __init__(self, root: Location, options: Mapping[str, Any], settings: Settings, scope: Scope) -> None:
-        self._root = root._replace(login=options.get(URL_LOGIN, ""))
+        login, self._query = url_secrets(options, root.host)
+        self._root = root._replace(login=login)
         self._options = options
         self._settings = settings
         self._scope = scope
         shared = root.scheme in ("gs", "s3", *WEB)  # one client serves every bucket or host
-        self._client_key = (root.scheme, None if shared else (root.host, self._root.login), client_options(options))
+        self._client_key = (root.scheme, None if shared else (root.host, login), client_options(options))
         self._policy: tuple[Background, Policy] | None = None
         self._last_seen: str | None = None
 
     def _where(self, path: str) -> Location:
-        query = self._options.get(URL_QUERY, "")
-        where = self._root.child(path)
+        where, query = self._root.child(path), self._query
         return where._replace(query=query if isinstance(query, str) else query.get(path, "")) if query else where
 
     def start(self, work: Work[T]) -> Future[T]:
@@ -89,10 +89,9 @@ class RemoteBackend:
             raise type(error)(str(error))
         if error is None:
             raise StoreError(f"{self._root.url}: finding credentials took over {_CONNECT_SECONDS:.0f} s. Name them.")
-        explained = faults.explain(error, policy.describe(error), self._root, "use", 1)
         if isinstance(error, TypeError | KeyError):
             raise UsageError(f"{self._root.url}: a storage option is wrong ({policy.describe(error)}). Correct it.")
-        raise explained
+        raise faults.explain(error, policy.describe(error), self._root, "use", 1)
 
     def stat(self, path: str) -> Entry | None:
         try:

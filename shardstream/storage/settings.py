@@ -10,8 +10,7 @@ from typing import Any
 from shardstream.errors import UsageError
 
 # Where a Store keeps the secrets it took out of its URL, so that `Store(store.url, store.options)` is the same store.
-URL_LOGIN = "url_login"
-URL_QUERY = "url_query"
+_URL_SECRETS = "url_secrets"
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,22 @@ class Settings:
         return cls(**chosen)
 
 
+def with_url_secrets(
+    options: Mapping[str, Any] | None, host: str, login: str, query: str | Mapping[str, str]
+) -> dict[str, Any]:
+    """`query` is one query string for every file, or one for each path."""
+    if options is not None and not isinstance(options, Mapping):
+        raise UsageError(f"storage options are a dict of names and values, not a {type(options).__name__}.")
+    secrets = {_URL_SECRETS: {host: {"login": login, "query": query}}} if login or query else {}
+    return {**(options or {}), **secrets}
+
+
+def url_secrets(options: Mapping[str, Any], host: str) -> tuple[str, str | Mapping[str, str]]:
+    """The login and query for `host`. They go to no other, even one that a manifest points to."""
+    found = options.get(_URL_SECRETS, {}).get(host, {})
+    return found.get("login", ""), found.get("query", "")
+
+
 def client_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    ours = {URL_LOGIN, URL_QUERY, *(field.name for field in fields(Settings))}
+    ours = {_URL_SECRETS, *(field.name for field in fields(Settings))}
     return {key: value for key, value in options.items() if key not in ours}

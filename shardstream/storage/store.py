@@ -14,7 +14,7 @@ from shardstream.errors import DamagedError, UsageError
 from shardstream.storage.backend import CHECK_ATTEMPTS, Backend, Entry, Scope, too_long
 from shardstream.storage.local import LocalBackend
 from shardstream.storage.locations import WEB, parse
-from shardstream.storage.settings import URL_LOGIN, URL_QUERY, Settings
+from shardstream.storage.settings import Settings, with_url_secrets
 from shardstream.storage.streams import RangeReader, Sink
 
 T = TypeVar("T")
@@ -32,11 +32,8 @@ class Store:
     """
 
     def __init__(self, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
-        if options is not None and not isinstance(options, Mapping):
-            raise UsageError(f"storage options are a dict of names and values, not a {type(options).__name__}.")
         location = parse(url)
-        secrets = {URL_LOGIN: location.login, URL_QUERY: location.query}
-        self.options: Mapping[str, Any] = {**(options or {}), **{key: text for key, text in secrets.items() if text}}
+        self.options: Mapping[str, Any] = with_url_secrets(options, location.host, location.login, location.query)
         settings = Settings.of(self.options)
         self._root = location._replace(login="", query="")
         self.url = self._root.url
@@ -46,7 +43,7 @@ class Store:
         self._scope = Scope()
         self._backend: Backend
         if self.is_local:
-            self._backend = LocalBackend(self.url, self._scope)
+            self._backend = LocalBackend(self.url, settings, self._scope)
         else:
             from shardstream.storage.remote import RemoteBackend
 
@@ -133,13 +130,14 @@ class Store:
     @contextmanager
     def write(self, path: str) -> Iterator[BinaryIO]:
         """Stream an object. It replaces any other of its name on a clean exit, and otherwise never appears."""
-        upload = self._backend.upload(self._inside(path))
+        upload, owner = self._backend.upload(self._inside(path)), os.getpid()
         try:
             with Sink(upload, self.locate(path)) as sink:
                 yield cast(BinaryIO, sink)
                 sink.publish()
         except BaseException:
-            upload.abort()
+            if os.getpid() == owner:  # a forked child that exits must not take the parent's file with it
+                upload.abort()
             raise
 
     def delete(self, paths: Iterable[str]) -> None:

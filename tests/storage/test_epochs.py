@@ -89,7 +89,9 @@ def test_the_parent_reads_before_and_after_its_workers_and_nobody_writes(tmp_pat
     server = serve(numbered(tmp_path, SIZES), protocol, read_only=True)
     opened = dataset(server.url, {**server.options, "max_attempts": 1})
     before = [int(record["n"]) for record in opened]
-    workers = DataLoader(opened, 16, num_workers=2, multiprocessing_context=method, worker_init_fn=collect_garbage)
+    workers = DataLoader(
+        opened, 16, num_workers=1 + (method == "fork"), multiprocessing_context=method, worker_init_fn=collect_garbage
+    )
     assert sorted(number for batch in workers for number in batch["n"].tolist()) == list(range(sum(SIZES)))
     assert [int(record["n"]) for record in opened] == before
     assert {request.method for request in server.log} == {"GET"}

@@ -188,6 +188,13 @@ def test_secrets_in_a_url_are_sent_and_never_shown(server, caplog):
     assert SECRET not in "".join(shown) + caplog.text
 
 
+@pytest.mark.parametrize("protocol", ["http"])
+def test_secrets_of_one_server_do_not_go_to_another(server):
+    elsewhere = Store(f"http://me:{SECRET}@127.0.0.1:9/data?sig={SECRET}")
+    assert Store(server.url, elsewhere.options).read("x.bin") == DATA
+    assert not server.log[0].call.query and "authorization" not in server.log[0].call.headers
+
+
 def test_a_server_that_never_answered_is_given_up_early():
     with pytest.raises(StoreError, match=r"after 3 tries.*Check the address") as caught:
         Store(f"http://127.0.0.1:{free_port()}/d?sig={SECRET}", {"retry_backoff": 0}).read("x")

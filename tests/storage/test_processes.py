@@ -1,5 +1,6 @@
 """A Store under fork, spawn and forkserver, on a full disk, and over other fsspec protocols."""
 
+import errno
 import json
 import os
 import subprocess
@@ -94,6 +95,18 @@ def test_a_local_write_in_progress_can_be_recognised(tmp_path):
     assert unfinished_name("d/x.bin") is None
     with pytest.raises(StoreError, match="a file stands where a folder must be"):
         store.create("d/x.bin/y", b"")
+
+
+def test_a_disk_without_hard_links_names_the_option(tmp_path, monkeypatch):
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+    with pytest.raises(StoreError, match=r"no hard links.*conditional_writes"):
+        Store(tmp_path).create("x", b"0")
+    store = Store(tmp_path, {"conditional_writes": False})
+    assert [store.create("x", b"1"), store.create("x", b"2"), store.read("x")] == [True, False, b"1"]
+    assert os.listdir(tmp_path) == ["x"]
 
 
 def test_delete_does_not_follow_a_link_out_of_the_folder(tmp_path):
