@@ -215,3 +215,15 @@ def test_a_huge_row_group_is_fetched_once_in_pieces(tmp_path, serve):
         assert _peak_of_window(catalog, [second, first], reader)[1]["c2"] == [batch["c2"][first.stop - 1].as_py()]
     assert server.bytes_sent < 1.01 * catalog.manifest.bytes
     assert max(request.bytes for request in server.log) <= 2**21
+
+
+def test_a_block_parses_only_its_own_part_of_the_footer(tmp_path):
+    batch = pa.record_batch({"text": [f"{number:0500d}" for number in range(2000)]})
+    shard = only_shard(tmp_path, batch, expected_bytes=1)
+    catalog = open_catalog(tmp_path)
+    reader = parquet.reader(catalog, catalog.manifest.schema)
+    starts = shard.unit_starts().tolist()
+    assert _peak_of_window(catalog, [Block(0, starts[5], starts[205])], reader)[1] == {
+        "text": [f"{starts[205] - 1:0500d}"]
+    }
+    assert reader.shard(0).footer.metadata.num_row_groups == 0

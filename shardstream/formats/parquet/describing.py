@@ -19,7 +19,15 @@ from crc32c import crc32c
 from shardstream.errors import DataError, SchemaError
 from shardstream.formats import Description
 from shardstream.formats.parquet.casting import tensor_shape
-from shardstream.formats.parquet.footer import KEY, MAX_RECORD_BYTES, Footer, decoding, fetch_footer, open_file
+from shardstream.formats.parquet.footer import (
+    KEY,
+    MAX_RECORD_BYTES,
+    Footer,
+    decoding,
+    fetch_footer,
+    footer_cuts,
+    open_file,
+)
 from shardstream.formats.parquet.index import Index, mark_offsets
 from shardstream.formats.parquet.layout import item_bytes
 from shardstream.formats.parquet.partitions import partition_column, partition_values
@@ -59,7 +67,7 @@ def describe(store: Store, entry: Entry, *, thorough: bool, text_index: bool = F
         entry.path,
         records=int(rows.sum()),
         bytes=entry.size,
-        segments=to_segments(zip(rows.tolist(), totals.tolist(), strict=True)),
+        segments=to_segments(zip(rows.tolist(), map(int, totals), strict=True)),
         signature=digest(data),
         decoded={name: int(size.sum()) for name, size in sizes.items()},
         details={"footer": len(data), "row_groups": len(rows)} | ({"compression": "+".join(codecs)} if codecs else {}),
@@ -73,7 +81,7 @@ def describe(store: Store, entry: Entry, *, thorough: bool, text_index: bool = F
     findings = {"columns": [column.to_json() for column in columns], "wide_integers": wide}
     if not thorough:
         return Description(shard, findings=findings)
-    index, checksum = _take_checksums(store, entry, footer)
+    index, checksum = _take_checksums(store, entry, footer, footer_cuts(data))
     shard = replace(shard, checksum=checksum, index=digest(index))
     return Description(shard, {shard.index_path: index}, findings)
 
@@ -112,7 +120,8 @@ def _refuse_repeated_names(dtype: pa.DataType, place: str) -> None:
 def _column(field: pa.Field, leaves: Sequence[Leaf]) -> Column:
     nullable = not all(map(any, zip(*(leaf.free_of_nulls() for leaf in leaves), strict=True)))
     nested = Column(field.name, plain_type(field.type), (), nullable or pa.types.is_null(field.type))
-    item, shape = field.type, []
+    item = field.type
+    shape: list[int | None] = []
     while is_list(item) or isinstance(item, pa.BaseExtensionType):
         if tensor_shape(item):
             shape.extend(tensor_shape(item))
@@ -162,14 +171,14 @@ def _sample(store: Store, entry: Entry, footer: Footer, group: int, leaf: int, m
     return size / max(rows, 1)
 
 
-def _take_checksums(store: Store, entry: Entry, footer: Footer) -> tuple[bytes, str]:
+def _take_checksums(store: Store, entry: Entry, footer: Footer, cuts: Sequence[int]) -> tuple[bytes, str]:
     spans = footer.all_spans()
     marks, crc32 = {0: 0}, 0
     with store.open(entry.path, entry.size) as source:
         for start, end in pairwise(mark_offsets(spans, entry.size).tolist()):
             piece = source.read(end - start)
             marks[end], crc32 = crc32c(piece, marks[start]), zlib.crc32(piece, crc32)
-    return Index.of(footer.rows, spans, marks, written=False, plain={}).encode(), f"crc32:{crc32:08x}"
+    return Index.of(footer.rows, spans, marks, written=False, plain={}, cuts=cuts).encode(), f"crc32:{crc32:08x}"
 
 
 def merge(described: Sequence[Description]) -> Schema:

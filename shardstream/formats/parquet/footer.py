@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardstream.errors import DamagedError, DataError, ShardstreamError
+from shardstream.formats.parquet import thrift
 from shardstream.storage import Entry, Store
 
 MAGIC = b"PAR1"
@@ -106,6 +107,18 @@ class Footer:
         for group in np.flatnonzero(self.rows).tolist():
             spans[group] = self.spans(group, leaves)
         return spans
+
+
+def footer_cuts(data: bytes) -> list[int]:
+    """Where the footer's list of row groups starts, where each of them does, and where the list ends."""
+    return thrift.list_offsets(data, 4)
+
+
+def cut_footer(data: bytes, cuts: Sequence[int], groups: Sequence[int]) -> bytes:
+    """A footer that lists only these row groups. Parsing a whole one can take longer than decoding a block."""
+    kept = [data[cuts[group + 1] : cuts[group + 2]] for group in groups]
+    body = b"".join([data[: cuts[0]], thrift.struct_list_header(len(kept)), *kept, data[cuts[-1] : -8]])
+    return body + len(body).to_bytes(4, "little") + MAGIC
 
 
 def chunk_start(data_page: int, dictionary_page: int | None) -> int:

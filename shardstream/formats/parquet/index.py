@@ -35,6 +35,7 @@ class Index:
     chunks: np.ndarray
     written: bool  # the CRCs were taken as the file was written, so its page checksums have nothing to add
     plain: Mapping[str, tuple[int, Column]]  # dense columns, with their leaf, whose chunks end in their bare values
+    cuts: Sequence[int]  # `footer_cuts`, or nothing
 
     @classmethod
     def of(
@@ -45,22 +46,24 @@ class Index:
         *,
         written: bool,
         plain: Mapping[str, tuple[int, Column]],
+        cuts: Sequence[int],
     ) -> Index:
         """`marks` holds a CRC for each of `mark_offsets(spans, size)`, and may hold more."""
         offsets = mark_offsets(spans, max(marks))
         crcs = np.array([marks[offset] for offset in offsets.tolist()], np.uint32)
-        return cls(rows, offsets, crcs, np.searchsorted(offsets, spans).astype(np.uint32), written, plain)
+        return cls(rows, offsets, crcs, np.searchsorted(offsets, spans).astype(np.uint32), written, plain, cuts)
 
     @property
     def nbytes(self) -> int:
-        return self.rows.nbytes + self.offsets.nbytes + self.crcs.nbytes + self.chunks.nbytes + 500 * len(self.plain)
+        tables = (self.rows, self.offsets, self.crcs, self.chunks)
+        return sum(table.nbytes for table in tables) + 500 * len(self.plain) + 40 * len(self.cuts)
 
     def spans(self, group: int, leaves: Sequence[int]) -> list[tuple[int, int]]:
         return [(start, end) for start, end in self.offsets[self.chunks[group, leaves]].tolist()]
 
     def mark_from(self, offset: int) -> int:
         """The first mark at or after `offset`."""
-        return int(self.offsets[min(self.offsets.searchsorted(offset), len(self.offsets) - 1)])
+        return int(self.offsets[min(int(self.offsets.searchsorted(offset)), len(self.offsets) - 1)])
 
     def matches(self, start: int, data: memoryview | bytes) -> bool:
         """Whether `data` is what was indexed at `start`. It must reach from one mark to another."""
@@ -69,7 +72,7 @@ class Index:
 
     def encode(self) -> bytes:
         plain = [[leaf, column.to_json()] for leaf, column in self.plain.values()]
-        head = json.dumps({"written": self.written, "plain": plain}, separators=(",", ":")).encode()
+        head = json.dumps({"written": self.written, "plain": plain, "cuts": self.cuts}, separators=(",", ":")).encode()
         header = _HEADER.pack(_MAGIC, INDEX_VERSION, len(head), *self.chunks.shape[:2], len(self.offsets))
         tables = zip((self.rows, self.offsets, self.crcs, self.chunks), ("<i8", "<i8", "<u4", "<u4"), strict=True)
         return b"".join([header, head, *(table.astype(dtype).tobytes() for table, dtype in tables)])
@@ -110,4 +113,7 @@ def _parse(data: bytes, file_bytes: int) -> Index:
     plain = [(leaf, Column.from_json(column)) for leaf, column in head["plain"]]
     if not all(type(leaf) is int and 0 <= leaf < leaves and column.dense for leaf, column in plain):
         raise ValueError("a column is out of range")
-    return Index(rows, offsets, crcs, chunks, head["written"] is True, {found[1].name: found for found in plain})
+    cuts = list(head.get("cuts", ()))
+    if len(cuts) not in (0, groups + 2) or not all(type(cut) is int for cut in cuts):
+        raise ValueError("its cuts of the footer are not those of the row groups")
+    return Index(rows, offsets, crcs, chunks, head["written"] is True, {found[1].name: found for found in plain}, cuts)

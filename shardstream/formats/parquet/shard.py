@@ -13,12 +13,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, NotFoundError, SchemaError
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.parquet.casting import conform, exact_times
-from shardstream.formats.parquet.footer import MAX_FOOTER_BYTES, RESTORE, Footer, decoding, open_file
+from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import Index, decode_index
 from shardstream.formats.parquet.layout import can_copy_plain, copy_plain, plain_bytes
 from shardstream.formats.parquet.partitions import partition_values
@@ -67,7 +68,20 @@ class OpenShard:
 
     @property
     def footer(self) -> Footer:
-        return self._footers.get(self.shard.path, lambda: Footer(self._footer_data, self.shard.bytes, self.place))
+        """Where the index can cut row groups out of the footer, this one has only the schema."""
+        return self._footers.get(self.shard.path, self._parse_footer)
+
+    def _parse_footer(self) -> Footer:
+        cuts = self.index.cuts if self.index else ()
+        data = cut_footer(self._footer_data, cuts, []) if cuts else self._footer_data
+        return Footer(data, self.shard.bytes, self.place)
+
+    def _metadata(self, groups: Sequence[int]) -> tuple[pq.FileMetaData, Sequence[int]]:
+        """Metadata that lists these row groups, and their numbers in it."""
+        if not (self.index and self.index.cuts):
+            return self.footer.metadata, groups
+        data = cut_footer(self._footer_data, self.index.cuts, groups)
+        return open_file(pa.BufferReader(MAGIC + data), None).metadata, range(len(groups))
 
     def _stat(self) -> str:
         entry = self._store.stat(self.shard.path)
@@ -194,8 +208,9 @@ class OpenShard:
     def _decode(self, held: HeldFile, groups: Sequence[int], columns: Sequence[Column]) -> Arrays:
         rows = int(self.rows[groups].sum())
         with decoding(self.where(groups)):
+            metadata, numbers = self._metadata(groups)
             tables = [
-                open_file(held, self.footer.metadata, **options).read_row_groups(groups, leaves, use_threads=False)
+                open_file(held, metadata, **options).read_row_groups(numbers, leaves, use_threads=False)
                 for leaves, options in self._readings(columns)
             ]
             return self._conformed(tables, columns, rows, groups)
@@ -229,12 +244,13 @@ class OpenShard:
         left, step = int(self.rows[group]), max(int(_STREAM_BATCH_BYTES / self.record_bytes(group)), 1)
         passes = []
         with decoding(self.where([group])):
+            metadata, numbers = self._metadata([group])
             for leaves, options in self._readings(self._schema):
                 file = StreamedFile(
                     self.shard.bytes, self._spans(group, leaves), partial(self._refetch, groups=[group])
                 )
-                reader = open_file(file, self.footer.metadata, buffer_size=_STREAM_BUFFER_BYTES, **options)
-                passes.append(reader.iter_batches(step, [group], leaves, use_threads=False))
+                reader = open_file(file, metadata, buffer_size=_STREAM_BUFFER_BYTES, **options)
+                passes.append(reader.iter_batches(step, numbers, leaves, use_threads=False))
             while left:
                 batches = [next(batches, None) for batches in passes]
                 tables = [pa.table({}) if batch is None else pa.Table.from_batches([batch]) for batch in batches]

@@ -24,6 +24,36 @@ def parse(data: bytes, shrink: Mapping[int, Callable[[Any], Any]]) -> Struct:
     return _struct(data, 0, 0, shrink)[0]
 
 
+def list_offsets(data: bytes, field: int) -> list[int]:
+    """Where a top-level list's header starts, where each of its structs does, and where it ends.
+
+    It is empty unless the fields up to that one come in order, as every known writer has them.
+    """
+    at = number = 0
+    while (head := data[at]) > 15:
+        number += head >> 4
+        if number == field and head & 15 == _LIST:
+            count, first = _list_header(data, at + 1)
+            offsets = [at + 1, first]
+            for _ in range(count):
+                offsets.append(_struct(data, offsets[-1], 1)[1])
+            return offsets
+        at = at + 1 if head & 15 <= _FALSE else _value(data, at + 1, head & 15, 0)[1]
+    return []
+
+
+def struct_list_header(count: int) -> bytes:
+    header = bytearray([15 << 4 | _STRUCT])
+    while count > 127:
+        header.append(count & 127 | 128)
+        count >>= 7
+    return bytes([*header, count])
+
+
+def _list_header(data: bytes, at: int) -> tuple[int, int]:
+    return _varint(data, at + 1) if data[at] >> 4 == 15 else (data[at] >> 4, at + 1)
+
+
 def _varint(data: bytes, at: int) -> tuple[int, int]:
     value = shift = 0
     while (byte := data[at]) > 127:
@@ -59,7 +89,7 @@ def _struct(data: bytes, at: int, depth: int, shrink: Mapping[int, Any] | None =
 
 def _list(data: bytes, at: int, depth: int, shrink: Callable[[Any], Any] | None = None) -> tuple[list[Any], int]:
     kind = data[at] & 15
-    count, at = _varint(data, at + 1) if data[at] >> 4 == 15 else (data[at] >> 4, at + 1)
+    count, at = _list_header(data, at)
     if count > len(data) - at:
         raise ValueError("a list is longer than the footer")
     items = []

@@ -16,7 +16,7 @@ from crc32c import crc32c
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
 from shardstream.formats.parquet.casting import cast_exactly
-from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD_BYTES, Footer
+from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD_BYTES, Footer, footer_cuts
 from shardstream.formats.parquet.index import MARK_BYTES, Index
 from shardstream.formats.parquet.layout import is_raw, plain_bytes, record_bytes, stored_type, to_raw
 from shardstream.formats.segments import to_segments
@@ -202,7 +202,9 @@ class ParquetWriter:
             raise DataError(f"{path}: the footer is past the limit of {MAX_FOOTER_BYTES} bytes. Lower --shard-size.")
         footer = Footer(data, tally.size, path)
         spans = footer.all_spans()
-        index = Index.of(footer.rows, spans, tally.marks, written=True, plain=self._plain(footer, spans)).encode()
+        plain = self._plain(footer, spans)
+        cuts = footer_cuts(data) if len(plain) < len(self._columns) else []  # plain columns need no footer
+        index = Index.of(footer.rows, spans, tally.marks, written=True, plain=plain, cuts=cuts).encode()
         shard = Shard(
             path,
             records=int(footer.rows.sum()),
