@@ -42,7 +42,7 @@ def test_classes_can_be_named(tmp_path):
     put(tmp_path, "dog/a.png", "x")
     assert read(tmp_path, label_from_folder=True, classes="cat, dog")[0]["label"] == 1
     with pytest.raises(UsageError, match="'dog'"):
-        plan(tmp_path, label_from_folder=True, classes="cat")
+        plan(tmp_path, label_from_folder=True, classes=["cat"])
     with pytest.raises(DataError, match="no sub-folders"):
         plan(tmp_path / "dog", label_from_folder=True)
 

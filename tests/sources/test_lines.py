@@ -5,6 +5,7 @@ import json
 import lzma
 import re
 from dataclasses import replace
+from itertools import pairwise
 
 import pyarrow as pa
 import pytest
@@ -54,17 +55,13 @@ def test_json_in_any_form_and_cut(tmp_path, monkeypatch, name):
 
 def test_bad_lines_are_named_and_skipped_whatever_the_cut(tmp_path):
     path = put(tmp_path, "a.jsonl", b'{"a":1}\n\n{"a":\n7\n{"a":"\xe9"}\n{"a":2},\n' + b"[" * 10**5 + b'\n{"b":3}\n')
-    for piece_bytes in (9, 10**6):
-        planned = plan(path, piece_bytes)
-        records, places, errors = read_apart(planned if len(planned.pieces) < 9 else thinned(planned))
+    planned = plan(path)
+    for edges in ([0, -1], [*range(0, 60, 4), 50_000, -1]):
+        pieces = [planned.pieces[0]._replace(start=start, stop=stop) for start, stop in pairwise(edges)]
+        records, places, errors = read_apart(replace(planned, pieces=pieces))
         assert (records, places) == ([{"a": 1}, {"b": 3}], [f"{path}, line 1", f"{path}, line 8"])
         causes = ["3: .*cut short", "4: .*JSON object", "5: .*--encoding", "6: .*trailing comma", "7: .*too deep"]
         assert len(errors) == len(causes) and all(map(re.search, causes, errors))
-
-
-def thinned(planned):
-    """Small pieces at the front, and one for the long line and the rest."""
-    return replace(planned, pieces=[*planned.pieces[:8], planned.pieces[8]._replace(stop=-1)])
 
 
 @pytest.mark.parametrize(

@@ -210,9 +210,16 @@ def test_bad_cells_are_found_in_a_long_chunk(tmp_path):
     assert places[-1].endswith("line 20001") and "line 18007: " in errors[2]
 
 
+def test_numbers_with_units_stay_text_with_a_note(tmp_path):
+    path = put(tmp_path, "a.csv", "price,mass\n$5.50,3 kg\n$7,4\n")
+    assert read(path)[0] == {"price": "$5.50", "mass": "3 kg"}
+    assert ["carry a unit" in note for note in plan(path).notes] == [True, True]
+
+
 def test_pandas_index_and_trim(tmp_path):
     path = put(tmp_path, "a.csv", ",word\n0, the\n1,cat \n")
     assert read(path) == [{"column_1": 0, "word": " the"}, {"column_1": 1, "word": "cat "}]
+    assert "line 2 holds ' the'" in plan(path).notes[0] and not plan(path, trim=True).notes
     assert [record["word"] for record in read(path, trim=True)] == ["the", "cat"]
 
 

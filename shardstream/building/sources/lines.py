@@ -100,8 +100,7 @@ class Reader(StreamSource):
             values = enumerate(iter_values(stream, piece.start, piece.stop))
             found: Iterator[_Found] = ((number, value, size) for number, (_, value, size) in values)
 
-            def place(number: int) -> str:
-                return f"{name}, item {piece.first + number + 1}"
+            place = _item_places(name, piece.first)
         else:
             place = self._line_places(piece)
             found = self._lines(stream, piece, place, on_error)
@@ -165,6 +164,10 @@ class Reader(StreamSource):
             return f"{name}, line {before[0] + number + 1}"
 
         return place
+
+
+def _item_places(name: str, first: int) -> Place:
+    return lambda number: f"{name}, item {first + number + 1}"
 
 
 def _objects(found: Iterator[_Found], place: Place, on_error: OnError) -> Iterator[_Found]:

@@ -40,6 +40,13 @@ class SourceOptions:
     keep_blank_lines: bool = _option("Make a record of each blank line of a text file too.", False)
 
     def __post_init__(self) -> None:
+        for name in ("classes", "null_values", "column_types"):  # from Python, also a list or a dict
+            given = getattr(self, name)
+            if isinstance(given, (list, tuple, dict)):
+                parts = [f"{key}:{kind}" for key, kind in given.items()] if isinstance(given, dict) else given
+                if name != "column_types" and any("," in str(part) for part in parts):
+                    raise UsageError(f"{_flag(name)} cannot take a name with a comma in it. Rename that one.")
+                object.__setattr__(self, name, ",".join(map(str, parts)))
         for name in ("input_format", "classes", "column_types", "encoding", "delimiter", "quote", "null_values"):
             if not isinstance(getattr(self, name), (str, type(None))):
                 raise UsageError(f"{_flag(name)} takes text, not {getattr(self, name)!r}.")

@@ -283,7 +283,7 @@ class StreamSource(Source):
 
 
 def cut_streams(planning: Planning, cut: Callable[[Stream, int], list[Piece] | None], *, text: bool) -> list[Piece]:
-    """Pieces of all files. `cut` takes a stream and a step; where it gives None, any offset may start a piece."""
+    """Pieces of all files. `cut` takes a stream and a step; where it gives None, the file is lines."""
     store, entries = planning.store, planning.entries
     stored = sum(entry.size for entry in entries)
     small = planning.steps(stored)[0] // 8  # too small to cut even if it is compressed, so not worth a request
@@ -306,12 +306,14 @@ def cut_streams(planning: Planning, cut: Callable[[Stream, int], list[Piece] | N
         if length <= wanted:
             return [Piece.of(entry, 0, TO_END, length)]
         try:
-            found = cut(Stream(store, entry, text=text, encoding=planning.options.encoding), wanted)
+            stream = Stream(store, entry, text=text, encoding=planning.options.encoding)
+            found = cut(stream, wanted)
         except DataError:
             if length > BATCH_BYTES:
                 raise
             return [Piece.of(entry, 0, TO_END, length)]  # reading reports it, where it can be skipped
-        *pieces, last = found or even_pieces(entry, length, length, wanted)
+        line_bytes = len(stream.head) // max(1, stream.head.count(b"\n"), stream.head.count(b"\r"))
+        *pieces, last = found or even_pieces(entry, length, length, max(wanted, line_bytes))
         return [*pieces, last._replace(stop=TO_END)]
 
     return [piece for pieces in map_files(store, pieces_of, range(len(entries))) for piece in pieces]

@@ -18,6 +18,7 @@ from shardstream.errors import DataError
 from shardstream.schema import Column
 
 _CLOCK_CODES = ("%H", "%I", "%M", "%S", "%X", "%c")
+_LABEL_CHARS = 40  # a stray space matters in a label, where it makes another class, more than in prose
 _FAMILIES = {"numbers": ("integer", "number"), "dates": ("date", *ISO_TYPES), "true and false": ("bool",)}
 
 
@@ -119,6 +120,16 @@ class Chooser:
     def _explain_text(self, name: str, seen: Evidence) -> None:
         """Say why a column is text, if most of it is something else."""
         counts = seen.counts
+        if counts["amount"] and _all(seen, "amount", "integer", "number"):
+            place, text = seen.firsts["amount"]
+            self.notes.append(
+                f"Column {name!r} is kept as text, because its numbers carry a unit ({place} holds {brief(text)}). "
+                "Convert it in a transform."
+            )
+            return
+        place, text = seen.firsts.get("padded", ("", ""))
+        if text.strip() and len(text) <= _LABEL_CHARS:
+            self.notes.append(f"Spaces around text are kept ({place} holds {brief(text)}). Pass --trim to remove them.")
         for family, sorts in _FAMILIES.items():
             fitting = sum(counts[sort] for sort in sorts)
             if not fitting or 2 * fitting < counts["filled"]:

@@ -22,6 +22,7 @@ _LONG_INTEGER = r"-?[1-9]\d{15,}"
 _PLAIN_FLOAT = r"-?(?:0\.\d+|[1-9]\d{0,14}\.(?:\d\d?|\d{4,}))(?:[eE][+-]?\d\d?)?"  # cannot be a number of thousands
 _CODE = r"[+-]?0\d+|\+\d+"  # postal codes, padded ids and phone numbers
 _SHEET_ERROR = r"#(?:DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!|SPILL!|##+)"
+_AMOUNT = r"[+-]?[$€£¥] ?[+-]?\d[\d.,]*|[+-]?\d[\d.,]*(?:[ \xa0]?[%$€£¥]|[ \xa0][\pL°/]{1,4})"
 _ISO_DATE = r"\d{4}-\d\d-\d\d"
 _ISO_TIME = _ISO_DATE + r"[T ]\d\d:\d\d(?::\d\d(?:\.\d{1,9})?)?"
 _ISO = {"iso date": _ISO_DATE, "iso time": _ISO_TIME, "iso zoned": _ISO_TIME + r"(?:Z|[+-]\d\d(?::?\d\d)?)"}
@@ -53,6 +54,9 @@ class Evidence:
         if not declared and counts["text"] > _ENOUGH_TEXT and 2 * counts["text"] > counts["filled"]:
             counts.update(text=len(texts), filled=len(texts))
             return
+        if not options.trim and "padded" not in self.firsts:
+            whole = _Cells(self, texts, place)
+            whole.count("padded", np.asarray(pc.starts_with(texts, " ")) | np.asarray(pc.ends_with(texts, " ")))
         cells = _Cells(self, stripped(texts, options), place)
         counts["filled"] += len(cells.left)
         if options.date_format:
@@ -69,6 +73,7 @@ class Evidence:
             self._find_spellings(cells)
             self._dates(cells)
         cells.count("sheet error", cells.match(_SHEET_ERROR))
+        cells.count("amount", cells.match(_AMOUNT))
         cells.take("text", np.ones(len(cells.left), bool))
 
     def _numbers(self, cells: _Cells) -> None:

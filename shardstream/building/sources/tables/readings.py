@@ -181,5 +181,5 @@ def retype(values: Sequence[Any], column: Column, options: SourceOptions) -> tup
     reading = Reading(column, (options.date_format or "") if types.is_temporal(column.dtype) else "")
     found, wrong = read_cells(pa.array(cells, pa.string()), reading, options)
     return list(record_values(found, measure(column.name, found))), {
-        row: cell_fault(cells[row], reading) for row in wrong
+        row: cell_fault(str(cells[row]), reading) for row in wrong
     }

@@ -54,7 +54,9 @@ def _places(name: str, lines: np.ndarray) -> Place:
 def plan(planning: Planning) -> list[Piece]:
     fine_step = planning.fine_step
     columns: dict[str, Evidence] = {}
-    cuts, named, semicolons, notes = [], set(), True, {}
+    named: set[str] = set()
+    notes: dict[str, str] = {}  # one of each sort
+    cuts, semicolons = [], True
     for at in range(0, len(planning.entries), _FILES_AT_A_TIME):
         entries = planning.entries[at : at + _FILES_AT_A_TIME]
         surveys = map_files(planning.store, lambda entry: _survey(planning, entry, fine_step), entries)
