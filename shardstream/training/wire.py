@@ -20,14 +20,19 @@ _SMALL_BYTES = 2048  # an array below this is cheaper inside the pickle
 _BUFFER_BYTES = 4 * 2**20
 
 
+def reduce_tensor(obj: Any) -> Any:
+    """A `reducer_override` that sends a tensor as an array, whose memory can travel beside the pickle."""
+    if type(obj) is torch.Tensor:
+        try:
+            return torch.from_numpy, (obj.numpy(),)
+        except (TypeError, RuntimeError):  # NumPy has no such type or layout
+            pass
+    return NotImplemented
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is torch.Tensor:
-            try:
-                return torch.from_numpy, (obj.numpy(),)
-            except (TypeError, RuntimeError):  # NumPy has no such type or layout
-                pass
-        return NotImplemented
+        return reduce_tensor(obj)
 
 
 def channel() -> tuple[socket.socket, socket.socket]:

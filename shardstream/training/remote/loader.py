@@ -1,0 +1,196 @@
+"""RemoteDataLoader: its arguments, and the choice between the two kinds of dataset."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from shardstream.errors import UsageError
+from shardstream.order.settings import whole_number
+from shardstream.training.dataset import ShardedIterableDataset
+from shardstream.training.remote.job import Settings
+from shardstream.training.remote.passes import MapPasses, Staffing, StreamPasses
+
+DEFAULT_TIMEOUT_SECONDS = 300.0
+SHORTEST_DEFAULT_WAIT_SECONDS = 60.0
+DEFAULT_LANES = 8  # it shapes the order, so it cannot follow the size of the cluster
+MAX_WORKERS = 10_000
+
+_STREAM_METHODS = ("state_dict", "load_state_dict", "skip", "stats", "set_epoch")
+
+
+class _Default(int):
+    """Tells `batch_size=1`, which may contradict a stream's own, from no batch size at all."""
+
+
+_ONE = _Default(1)
+
+
+class RemoteDataLoader:
+    """Stands in for torch's DataLoader, and makes the batches on the CPUs of a Ray cluster.
+
+    For a map-style dataset the arguments up to `generator` are DataLoader's. A ShardedIterableDataset has its own
+    batch size and order, and then the batches, checkpoints, `skip` and `stats` are StreamLoader's.
+
+    Args:
+        worker_init_fn: Called with the worker's number, once it has the dataset.
+        timeout: The seconds that a worker may spend on one batch before it is stopped and another takes over.
+        num_workers: Each takes one CPU. The default is this rank's share of the cluster. For a ShardedIterableDataset
+            it is also the number of lanes, as in StreamLoader, and the default is 8.
+        address: The cluster's HOST:PORT. The default is the process's own connection, else RAY_ADDRESS, else a Ray
+            that is started on this machine.
+        prefetch_factor: Batches in flight for each worker.
+        persistent_workers: By default workers are kept after a complete pass, and let go when one is left early. True
+            keeps them until `close`, and False never does.
+        max_retries: How often a batch is given to another worker, after a timeout or a death.
+        wait_timeout: The seconds to wait while there is no worker at all. The default is `timeout`, and at least 60.
+        batch_transform: For a ShardedIterableDataset, as in StreamLoader. It runs remotely.
+        device: Where to deliver tensors, as in StreamLoader.
+    """
+
+    # Only with a ShardedIterableDataset. Lightning takes any loader that has these for one that can resume.
+    state_dict: Callable[[], dict[str, Any]]
+    load_state_dict: Callable[[Mapping[str, Any]], None]
+    skip: Callable[[int], None]
+    stats: Callable[[], dict[str, float]]
+    set_epoch: Callable[[int], None]
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int | None = _ONE,
+        *,
+        shuffle: bool | None = False,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
+        collate_fn: Callable[[Any], Any] | None = None,
+        pin_memory: bool = False,
+        drop_last: bool = False,
+        generator: torch.Generator | None = None,
+        worker_init_fn: Callable[[int], object] | None = None,
+        timeout: float | None = DEFAULT_TIMEOUT_SECONDS,
+        num_workers: int | None = None,
+        address: str | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool | None = None,
+        max_retries: int = 3,
+        wait_timeout: float | None = None,
+        batch_transform: Callable[[Any], Any] | None = None,
+        device: Any = None,
+    ) -> None:
+        streamed = isinstance(dataset, ShardedIterableDataset)
+        settings = _settings(address, num_workers, timeout, wait_timeout, max_retries, streamed=streamed)
+        depth = whole_number("prefetch_factor", 3 if prefetch_factor is None else prefetch_factor, 1)
+        staffing = Staffing(settings, depth, persistent_workers, worker_init_fn)
+        order = {"shuffle": shuffle, "sampler": sampler, "batch_sampler": batch_sampler, "drop_last": drop_last}
+        order |= {"batch_size": batch_size, "generator": generator}
+        delivery: dict[str, Any] = {"collate_fn": collate_fn, "pin_memory": pin_memory}
+        self.dataset, self.num_workers = dataset, settings.lanes or settings.num_workers
+        self._passes: StreamPasses | MapPasses
+        self._order: StreamPasses | DataLoader[Any]
+        if streamed:
+            _refuse_conflicts(dataset, order)
+            self._passes = self._order = StreamPasses(
+                dataset, staffing, batch_transform=batch_transform, device=device, **delivery
+            )
+            for name in _STREAM_METHODS:
+                setattr(self, name, getattr(self._passes, name))
+        else:
+            if batch_transform is not None:
+                raise UsageError("batch_transform is for a ShardedIterableDataset. Do that work in collate_fn.")
+            self._order = _stock_loader(dataset, order | delivery)
+            self._passes = MapPasses(self._order, staffing, device)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("batch_size", "sampler", "batch_sampler", "drop_last", "collate_fn", "generator", "steps_left"):
+            return getattr(self._order, name)
+        why = ": only a ShardedIterableDataset gives it one" if name in _STREAM_METHODS else ""
+        raise AttributeError(f"this RemoteDataLoader has no {name}{why}.")
+
+    def __len__(self) -> int:
+        """The batches in a whole epoch."""
+        return len(self._passes)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Start a pass, and end any earlier one."""
+        return iter(self._passes)
+
+    def close(self) -> None:
+        """Let the workers go, and stop Ray if it was started for them. The loader can still be used again."""
+        self._passes.close()
+
+    def __enter__(self) -> RemoteDataLoader:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _settings(
+    address: str | None,
+    num_workers: int | None,
+    timeout: float | None,
+    wait_timeout: float | None,
+    max_retries: int,
+    *,
+    streamed: bool,
+) -> Settings:
+    if address is not None and not (isinstance(address, str) and address):
+        raise UsageError(f"address must be text such as 'HOST:6379', not {address!r}.")
+    if num_workers is not None:
+        num_workers = whole_number("num_workers", num_workers)
+        if not 0 < num_workers <= MAX_WORKERS:
+            raise UsageError(
+                f"num_workers must be from 1 to {MAX_WORKERS:,}, not {num_workers}. To work in the trainer's own "
+                f"process, use {'StreamLoader' if streamed else 'DataLoader'}."
+            )
+    seconds = _seconds("timeout", timeout) or DEFAULT_TIMEOUT_SECONDS  # 0 is DataLoader's default
+    patience = _seconds("wait_timeout", wait_timeout) or max(seconds, SHORTEST_DEFAULT_WAIT_SECONDS)
+    lanes = (num_workers or DEFAULT_LANES) if streamed else None
+    return Settings(address, num_workers, lanes, seconds, patience, whole_number("max_retries", max_retries))
+
+
+def _seconds(name: str, value: Any) -> float:
+    if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < 1e9):
+        raise UsageError(f"{name} must be a number of seconds, not {value!r}.")
+    return float(value or 0)
+
+
+def _stock_loader(dataset: Any, arguments: dict[str, Any]) -> DataLoader[Any]:
+    if isinstance(dataset, (IterableDataset, str, bytes)) or not hasattr(dataset, "__getitem__"):
+        raise UsageError(
+            f"RemoteDataLoader takes a map-style dataset or a ShardedIterableDataset, not {type(dataset).__name__}: "
+            "a batch that is lost with its worker must be one that another can make again."
+        )
+    if arguments["batch_size"] is _ONE:
+        arguments["batch_size"] = 1
+    try:
+        return DataLoader(dataset, **arguments)
+    except ValueError as error:
+        raise UsageError(f"{error}.") from error
+
+
+def _refuse_conflicts(dataset: ShardedIterableDataset, given: Mapping[str, Any]) -> None:
+    """A stream decides its own batches. Repeating what it says is harmless."""
+    for name in ("sampler", "batch_sampler", "generator"):
+        if given[name] is not None:
+            raise UsageError(
+                f"a ShardedIterableDataset shuffles and splits itself, so it takes no {name}. Leave {name} out, or "
+                "use ShardedDataset, which is map-style."
+            )
+    settings, size = dataset._stream.settings, given["batch_size"]
+    conflicts = {
+        "batch_size": size is not _ONE and size is not None and size != (dataset.batch_size or 1),
+        "shuffle": given["shuffle"] and not settings.shuffle,
+        "drop_last": given["drop_last"] and not settings.drop_last,
+    }
+    for name in (name for name, conflict in conflicts.items() if conflict):
+        argument = f"{name}={given[name]!r}"
+        raise UsageError(
+            f"the loader has {argument}, but its ShardedIterableDataset, which decides that, has not. Write "
+            f"ShardedIterableDataset(..., {argument}), or leave {name} out."
+        )

@@ -1,0 +1,93 @@
+"""Waiting for workers, and leaving none behind."""
+
+import gc
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from shardstream import RemoteDataLoader, ShardedIterableDataset, WorkerError
+from tests.remote.samples import Calls, running, wait_gone, wait_until
+from tests.support.datasets import numbered
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture(scope="module")
+def ray(cluster):
+    """A connection of the user's own, which loaders must use and leave open."""
+    import ray
+
+    ray.init(cluster.address)
+    yield ray
+    assert ray.is_initialized()
+    ray.shutdown()
+
+
+def assert_nothing_left(ray, pids):
+    wait_gone(pids)
+    wait_until(lambda: {actor["State"] for actor in ray._private.state.actors().values()} == {"DEAD"}, "no actor")
+    assert not [thread for thread in threading.enumerate() if thread.name == "shardstream"]
+
+
+def test_with_no_worker_it_says_so_and_gives_up(ray, caplog):
+    taken = ray.util.placement_group([{"CPU": 1}] * 2)
+    assert taken.wait(60)
+    try:
+        with pytest.raises(WorkerError, match=r"no worker came in 1\.5 seconds.*shardstream worker --address"):
+            list(RemoteDataLoader([1], wait_timeout=1.5))
+    finally:
+        ray.util.remove_placement_group(taken)
+    assert "is waiting for a worker" in caplog.text
+    assert_nothing_left(ray, [])
+
+
+def test_leaving_early_closing_and_collecting_leave_nothing(ray, tmp_path):
+    """The loaders share their workers, which would outlive the test if any of the four ways kept its hold."""
+    pids = Calls(50, lambda _: os.getpid())
+    stream = ShardedIterableDataset(numbered(tmp_path, [50]), transform=lambda _: os.getpid())
+    closed, collected = RemoteDataLoader(pids, num_workers=3), RemoteDataLoader(pids)
+    seen = {int(pid) for loader in (closed, collected) for pid in loader}
+    left = [RemoteDataLoader(pids), RemoteDataLoader(stream)]
+    for loader in left:
+        for pid in loader:
+            seen.add(int(pid))
+            break
+    unfinished = iter(closed)
+    closed.close()
+    assert all(map(running, seen))
+    del collected
+    gc.collect()
+    assert_nothing_left(ray, seen)
+    assert len(unfinished) == len(left[0]) == 50
+
+
+def test_the_example_trains_on_fresh_crops(cluster):
+    command = [sys.executable, ROOT / "examples" / "remote_augment.py", "--address", cluster.address, "--workers", "1"]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    losses, pixels = zip(*re.findall(r"loss ([\d.]+), mean pixel ([\d.]+)", output), strict=True)
+    assert len(set(pixels)) == 5
+    assert float(losses[-1]) < float(losses[0])
+
+
+def test_a_script_with_no_address_starts_ray_on_loopback_and_leaves_nothing_at_exit():
+    """Without the setting that keeps the other tests' Ray on loopback, and so with no other network in reach."""
+    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    environment = dict(os.environ)
+    if shutil.which("unshare") and subprocess.run([*isolated, "true"], capture_output=True).returncode == 0:
+        del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
+    else:
+        isolated = []
+    command = [*isolated, sys.executable, "-m", "tests.remote.script"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
+    report = json.loads(done.stdout.splitlines()[-1])
+    assert report["listening"] == ["127.0.0.1"]
+    assert len(report["pids"]) > 3
+    wait_gone(report["pids"])
