@@ -94,6 +94,8 @@ class Shard:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any], names: Sequence[str]) -> Shard:
         flat = stored["segments"]
+        if stored.get("index") is not None and not re.fullmatch("[0-9a-f]{16}", stored["index"]):
+            raise ValueError("the index's name is not a digest")
         return cls(
             stored["path"],
             stored["records"],
@@ -216,9 +218,13 @@ def _checked(data: bytes, stored: dict[str, Any]) -> Manifest:
     if stored["format"] not in FORMATS:
         raise ValueError(f"{stored['format']!r} is not a format")
     schema = tuple(Column.from_json(column) for column in stored["columns"])
+    if len({column.name.encode() for column in schema}) < len(schema):
+        raise ValueError("two columns have one name")
     fields = (stored[key] for key in ("shards", "fingerprint", "version", "root", "history"))
     manifest = Manifest(stored["format"], schema, *fields)
-    if _ESCAPING_PATH.search("\0" + "\0".join([entry["path"] for entry in manifest.entries] or ["."]) + "\0"):
+    paths = "\0".join([entry["path"] for entry in manifest.entries] or ["."])
+    paths.encode(errors="surrogateescape")  # raises for text that is no file's name
+    if _ESCAPING_PATH.search(f"\0{paths}\0") or paths.count("\0") >= max(1, len(manifest.entries)):
         raise ValueError("a shard's path leads outside the dataset")
     _counts([entry["bytes"] for entry in manifest.entries])
     segments = manifest.segments

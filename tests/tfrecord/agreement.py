@@ -68,6 +68,9 @@ def compare(native, rng: random.Random, payloads, fixed):
     if oracle[0] and not survey[0]:  # the text of a key that a later one in its entry replaces is never looked at
         assert _has_two_keys_in_an_entry(payloads[-1]), payloads[-1]
         return oracle[0], ours[0]
+    if survey[0] and not oracle[0]:  # protobuf forgets the foreign fields of a value that a later one replaces
+        assert _replaces_a_value(payloads[-1]), payloads[-1]
+        return survey[0], ours[0]
     assert survey == oracle, payloads[-1]
     if not survey[0]:  # decoding passes over the features that it is not asked for, sound or not
         assert ours == decoded(portable, slots, data, places, strict), (slots, payloads)
@@ -77,6 +80,18 @@ def compare(native, rng: random.Random, payloads, fixed):
 def _has_two_keys_in_an_entry(payload):
     entries = [entry for _, features in _fields(payload) for _, entry in _fields(features)]
     return any([number for number, _ in _fields(entry)].count(1) > 1 for entry in entries)
+
+
+def _replaces_a_value(payload):
+    """Whether a key comes twice, or a Feature has lists of two kinds."""
+    entries = [(section, _fields(entry)) for section, body in _fields(payload) for _, entry in _fields(body)]
+    if len({(section, dict(entry).get(1, b"")) for section, entry in entries}) < len(entries):
+        return True
+    features = []
+    for section, entry in entries:
+        value = b"".join(body for number, body in entry if number == 2)
+        features += [value] if section == Section.CONTEXT else [step for _, step in _fields(value)]
+    return any(len({kind for kind, _ in _fields(feature)}) > 1 for feature in features)
 
 
 def _fields(message):

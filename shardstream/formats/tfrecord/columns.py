@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from shardstream.errors import SchemaError
 from shardstream.formats.tfrecord import layout
-from shardstream.formats.tfrecord.codec import Kind, Ragged, Section, Slot
+from shardstream.formats.tfrecord.codec import MAX_RECORD_BYTES, Kind, Ragged, Section, Slot
 from shardstream.formats.tfrecord.json_values import from_json
 from shardstream.formats.values import not_utf8, to_values
 from shardstream.schema import Column
@@ -43,6 +43,8 @@ class ColumnReader:
 
     def _decode_as(self) -> tuple[Kind, np.dtype]:
         """The slot's kind, and the type of the numbers that it yields."""
+        if self._section == Section.WHOLE_RECORD and (self.stored.dtype, self.wanted.dtype) != (pa.binary(),) * 2:
+            raise self.misfit("whole records, which are bytes")
         kind, numbers, target = layout.kind_of(self.stored), layout.numbers_of(self._element), self.wanted.numpy
         if numbers is None:
             if self._element == pa.binary() and target is not None and self._section == Section.CONTEXT:
@@ -62,11 +64,22 @@ class ColumnReader:
             limits = _INT64 if self.dtype.itemsize == 8 else np.iinfo(self.dtype)  # uint64 is two's complement
             low, high = limits.min, limits.max
         size = self.dtype.itemsize if self._kind in (Kind.INTS, Kind.FLOATS) else 1
-        width = math.prod(n or 0 for n in self.wanted.shape) * self.dtype.itemsize // size if self.dense else -1
+        numbers = math.prod(n or 0 for n in self.wanted.shape)
+        if math.prod(n or 1 for n in self.wanted.shape) > MAX_RECORD_BYTES:
+            raise SchemaError(f"column {self.wanted.name!r} is {self.wanted.type_text}, which no record can hold")
+        width = numbers * self.dtype.itemsize // size if self.dense else -1
         return Slot(layout.key_of(self.stored), self._section, self._kind, size, low, high, width)
 
     def misfit(self, found: str) -> SchemaError:
         return SchemaError(f"column {self.wanted.name!r} is {self.wanted.type_text}, but it holds {found}")
+
+    def allocate(self, records: int) -> np.ndarray:
+        try:
+            return np.empty((records, *(size or 0 for size in self.wanted.shape)), self.dtype)
+        except (MemoryError, ValueError) as error:
+            raise SchemaError(
+                f"column {self.wanted.name!r} is {self.wanted.type_text}, and {records} such do not fit in memory"
+            ) from error
 
     def finish_dense(self, array: np.ndarray, shape: Ragged | None) -> np.ndarray:
         if shape is not None:

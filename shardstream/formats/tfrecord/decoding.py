@@ -42,7 +42,7 @@ class Decoder:
         outputs: list[Any] = [None] * len(self._slots)
         for reader, at in self._readers:
             if reader.dense:
-                outputs[at] = np.empty((len(places), *reader.wanted.shape), reader.dtype)  # type: ignore[type-var]
+                outputs[at] = reader.allocate(len(places))
         fault, row, slot, results = get_codec().decode(self._slots, tuple(outputs), chunks, places, self._strict)
         if fault:
             chunk, offset = divmod(int(places[row]), 2**OFFSET_BITS)
