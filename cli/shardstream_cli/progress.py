@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from rich.progress import Progress
 
 PLAIN_LINE_SECONDS = 10
+REDRAW_SECONDS = 0.1
 
 
 class ProgressDisplay:
@@ -69,9 +70,14 @@ class ProgressDisplay:
                 TaskProgressColumn(),
                 TextColumn("{task.fields[text]}", markup=False),
                 console=Console(stderr=True),
-                refresh_per_second=4,
+                auto_refresh=False,  # a thread of its own would keep `build` from forking its workers
                 transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
             )
             self._bar.add_task("", total=1, text="")
             self._bar.start()
         self._bar.update(self._bar.task_ids[0], description=safe(label), completed=share, text=safe(text))
+        if (now := time.monotonic()) - self._printed >= REDRAW_SECONDS or share == 1:
+            self._printed = now
+            self._bar.refresh()

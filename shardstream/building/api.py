@@ -139,7 +139,7 @@ class _Run:
         if dry_run:
             return BuildResult.unfinished(store, plan, dry_run=True, input_format=plan.source.get("kind"))
         light = self.sizing.plain and sum(plan.weights) < LIGHT_BYTES
-        engine = placement.start(BuildJob(store, plan, recipe), light=light)
+        engine = placement.start(BuildJob(store, plan, recipe), plain=self.sizing.plain, light=light)
         driver = Driver(store, plan, engine, self.placement.share, self.progress, recipe.max_errors)
         manifest = driver.finish("building", partial(commit_build, driver))
         if manifest is None:

@@ -137,7 +137,9 @@ class _Run:
                     clean_up(self.home, id, self.base)
                 return BuildResult.of(self.home, "unchanged", self.base, id)
         plan = request.plan(self.base)
-        engine = placement.start(IndexJob(self.data, self.home, plan), light=sum(plan.weights) < LIGHT_BYTES)
+        engine = placement.start(
+            IndexJob(self.data, self.home, plan), plain=True, light=sum(plan.weights) < LIGHT_BYTES
+        )
         driver = Driver(self.home, plan, engine, placement.share, progress)
         manifest = driver.finish("indexing", lambda receipts: self._commit(plan, receipts))
         if manifest is None:

@@ -28,6 +28,7 @@ MAX_TASKS = 100_000
 MAX_TASK_PIECES = 50_000
 MAX_PIECES = 1_000_000  # that files are cut into; every file is at least one
 MAX_PACKED_BYTES = 16 * 2**30  # bounds the work left to the last machine of an array job
+SHUFFLED_PIECES = 256  # that are mixed together, where pieces can be that small
 PLAIN_TASK_BYTES = 32 * MB
 
 T = TypeVar("T")
@@ -54,7 +55,10 @@ class Sizing:
     def piece_bytes(self, total: int) -> int:
         """A shuffled task draws many pieces from all over the input; any other needs a few, to come out even."""
         weight = self.task_weight(total)
-        size = min(weight / 4, max(weight / 256, 64)) if self.shuffled else weight / 4
+        size = weight / 4
+        if self.shuffled:
+            mixed = max(weight, min(self.shard_bytes, 64 * MB))  # packing shuffles several tasks' records together
+            size = min(size, max(mixed / SHUFFLED_PIECES, min(total / (4 * SHUFFLED_PIECES), MB / 16)))
         return math.ceil(max(size, total / MAX_PIECES, 1))
 
     def keep_bytes(self, weights: Sequence[int]) -> int:

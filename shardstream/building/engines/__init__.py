@@ -36,11 +36,11 @@ class Placement:
         workers = None if workers is None else whole_number(workers, "--workers", 1)
         return cls(engine, workers, address, find_share(task_index, task_count))
 
-    def start(self, job: Job, *, light: bool = False) -> Engine:
-        """Nothing starts before the first task. A `light` job takes less time than starting a process does."""
+    def start(self, job: Job, *, plain: bool, light: bool) -> Engine:
+        """A `plain` job runs none of the user's code, and a `light` one is not worth a second process."""
         if self.engine == "ray":
             from shardstream.building.engines.ray_tasks import RayTasks
 
             return RayTasks(job, self.address, self.workers)
         workers = self.workers or (1 if light else usable_cpus())
-        return InProcess(job) if workers == 1 else Processes(job, workers)
+        return InProcess(job) if workers == 1 else Processes(job, workers, plain=plain)

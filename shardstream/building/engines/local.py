@@ -1,7 +1,7 @@
 """Run tasks on this machine: in this process, or in a pool of worker processes.
 
-Workers are fresh interpreters that never import the caller's `__main__`, so a script needs no guard, and forking a
-process that has threads or a GPU is avoided.
+Workers that run the user's code are fresh interpreters, because that code may not survive a fork. They never import
+the caller's `__main__`, so a script needs no guard. Others are forked where that is safe, which saves their start-up.
 """
 
 from __future__ import annotations
@@ -13,7 +13,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -21,10 +23,12 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+from shardstream.building.engines.worker import serve
 from shardstream.building.jobs import MAX_ATTEMPTS, Advance, Event, Job, Task, attempt
 from shardstream.errors import BuildError
 
 STOP_SECONDS = 5
+KILL_SECONDS = 60
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from shardstream.building.engines.worker import main; main()"
 
 
@@ -49,18 +53,69 @@ class InProcess:
         self._job.close()
 
 
+def _spawn(descriptor: int, threads: int) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        [sys.executable, "-c", _BOOT, str(descriptor), *(os.path.abspath(path) for path in sys.path)],
+        pass_fds=[descriptor],
+        stdin=subprocess.DEVNULL,
+        stdout=2,  # what a transform prints is not the command's result
+        env={"OMP_NUM_THREADS": str(threads), **os.environ},
+        start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops its workers in order
+    )
+
+
+class _NoPandas:
+    """Where pandas is installed, pyarrow imports it only to check types, which takes longer than many a task."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("shardstream's own code does not use pandas", name=name)
+
+
+class _Fork:
+    """A forked worker, with the part of Popen's interface that the pool uses."""
+
+    def __init__(self, descriptor: int, parents: Sequence[int]) -> None:
+        self._code: int | None = None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about Arrow's threads, which are made to be forked
+            self._pid = os.fork()
+        if self._pid == 0:
+            try:
+                os.setsid()
+                for end in parents:
+                    os.close(end)
+                sys.meta_path.insert(0, _NoPandas())
+                serve(descriptor)
+            finally:
+                os._exit(1)
+
+    def poll(self) -> int | None:
+        if self._code is None:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            self._code = os.waitstatus_to_exitcode(status) if pid else None
+        return self._code
+
+    def wait(self, timeout: float) -> int:
+        deadline = time.monotonic() + timeout
+        while (code := self.poll()) is None:
+            if time.monotonic() > deadline:
+                raise subprocess.TimeoutExpired("a worker", timeout)
+            time.sleep(0.002)
+        return code
+
+    def kill(self) -> None:
+        os.kill(self._pid, signal.SIGKILL)
+
+
 class _Worker:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, fork: bool, others: Sequence[_Worker]) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self.process = subprocess.Popen(
-                [sys.executable, "-c", _BOOT, str(theirs.fileno()), *(os.path.abspath(path) for path in sys.path)],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                stdout=2,  # what a transform prints is not the command's result
-                env={"OMP_NUM_THREADS": str(threads), **os.environ},
-                start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops its workers in order
-            )
+            ours.setblocking(True)  # whatever default timeout the caller has set for sockets
+            theirs.setblocking(True)
+            parents = [ours.fileno(), *(other.connection.fileno() for other in others)]
+            self.process = _Fork(theirs.fileno(), parents) if fork else _spawn(theirs.fileno(), threads)
         self.connection = Connection(ours.detach())
         self.task: Task | None = None
         self.has_job = False
@@ -85,12 +140,12 @@ class _Worker:
             return self.process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
             self.process.kill()
-            return self.process.wait()
+            return self.process.wait(KILL_SECONDS)
 
 
 class Processes:
-    def __init__(self, job: Job, count: int) -> None:
-        self._job, self._count = job, count
+    def __init__(self, job: Job, count: int, *, plain: bool) -> None:
+        self._job, self._count, self._plain = job, count, plain
         self._pickled = job.pickled(other_machines=False)
         self._workers: list[_Worker] = []
 
@@ -120,7 +175,8 @@ class Processes:
     def _hand_out(self, waiting: deque[Task]) -> list[_Worker]:
         idle = [worker for worker in self._workers if worker.task is None]
         while len(idle) < len(waiting) and len(self._workers) < self._count:
-            self._workers.append(_Worker(max(1, usable_cpus() // self._count)))
+            fork = self._plain and sys.platform == "linux" and threading.active_count() == 1
+            self._workers.append(_Worker(max(1, usable_cpus() // self._count), fork, self._workers))
             idle.append(self._workers[-1])
         for worker in idle[: len(waiting)]:
             worker.give(self._pickled, waiting.popleft())

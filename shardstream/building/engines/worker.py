@@ -19,22 +19,27 @@ _GRACE_SECONDS = 4
 
 
 def main() -> None:
-    connection = Connection(int(sys.argv[1]))
-    os.set_inheritable(connection.fileno(), False)
+    descriptor = int(sys.argv[1])
     del sys.argv[1:]
+    serve(descriptor)
+
+
+def serve(descriptor: int) -> None:
+    os.set_inheritable(descriptor, False)
+    connection = Connection(descriptor)
     messages: queue.Queue[bytes] = queue.Queue(2)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     with suppress(KeyboardInterrupt, ConnectionError):
         threading.Thread(target=_listen, args=(connection, messages), daemon=True).start()
         try:
-            _serve(connection, messages)
+            _run_tasks(connection, messages)
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)
 
 
-def _serve(connection: Connection, messages: queue.Queue[bytes]) -> None:
+def _run_tasks(connection: Connection, messages: queue.Queue[bytes]) -> None:
     job = unpickle_job(messages.get())
     while True:
         task = pickle.loads(messages.get())

@@ -1,0 +1,56 @@
+import json
+import random
+import subprocess
+import sys
+
+import pytest
+
+from tests.building.helpers import ROOT, manifest_of, numbers, read
+from tests.building.test_cli import invoke
+
+FLEET = ROOT / "examples" / "fleet"
+
+
+def test_the_corpus_is_tokenised_and_packed_without_loss(tmp_path):
+    tokenizers = pytest.importorskip("tokenizers")
+    chance, words = random.Random(0), ["the", "loader", "reads", "shards", "évenly", "from", "a", "bucket"]
+    lines = [" ".join(chance.choices(words, k=chance.randint(1, 40))) for _ in range(200)]
+    (tmp_path / "corpus.txt").write_text("\n".join(lines), encoding="utf-8")
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=40, special_tokens=["<|endoftext|>"], show_progress=False)
+    tokenizer.train_from_iterator(lines, trainer)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    command = [sys.executable, ROOT / "examples" / "tokenize_corpus.py", "corpus.txt", "out"]
+    command += ["--tokenizer", "tokenizer.json", "--length", "32", "--workers", "2"]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
+    columns = read(tmp_path / "out")
+    tokens = [token for row, length in zip(columns["tokens"], columns["length"], strict=True) for token in row[:length]]
+    assert manifest_of(tmp_path / "out").schema[0].type_text == "int32[32]"
+    assert tokenizer.decode(tokens, skip_special_tokens=False) == "".join(f"{line}<|endoftext|>" for line in lines)
+
+
+def kubernetes():
+    spec = pytest.importorskip("yaml").safe_load((FLEET / "kubernetes.yaml").read_text())["spec"]
+    assert spec["completionMode"] == "Indexed"
+    (container,) = spec["template"]["spec"]["containers"]
+    return container["command"] + container["args"], spec["completions"], "JOB_COMPLETION_INDEX"
+
+
+def google_batch():
+    (group,) = json.loads((FLEET / "google-batch.json").read_text())["taskGroups"]
+    container = group["taskSpec"]["runnables"][0]["container"]
+    return [container["entrypoint"], *container["commands"]], group["taskCount"], "BATCH_TASK_INDEX"
+
+
+@pytest.mark.parametrize("job", [kubernetes, google_batch])
+def test_a_job_files_command_builds_a_dataset_once_every_index_has_run(tmp_path, job):
+    (program, *arguments), count, variable = job()
+    numbers(tmp_path / "raw" / "in.jsonl", 40)
+    (tmp_path / "prepare.py").write_text("def record(r):\n    return r")
+    arguments = [word.replace("gs://BUCKET", str(tmp_path)).replace("/app", str(tmp_path)) for word in arguments]
+    assert program == "shardstream" and f"--task-count={count}" in arguments
+    for index in range(count):
+        assert invoke(*arguments, "--workers=1", env={variable: str(index)}).exit_code == 0
+    assert read(tmp_path / "train")["n"] == list(range(40))
