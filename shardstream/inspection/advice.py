@@ -126,22 +126,27 @@ class Adviser:
             blocks = int(window // min(max(unit, 1), self._settings.unit_limit_bytes))
             thin = blocks < FEW_BLOCKS and not self._one_window
         few = f"a shuffle's window holds only about {blocks:,} block{'s' * (blocks != 1)}"
-        if grouped:
+        if grouped and (thin or not (run and run.shuffle)):
             names = ", ".join(map(repr, grouped[:3]))
             effect = (
                 f", and {few}, so each batch will hold few of its values. Shuffle them once as they are written."
                 if thin
-                else ". Train with shuffle=True, which mixes many blocks; to mix them fully, rewrite them shuffled."
+                else ". Train with shuffle=True, and check in a dry run that a window holds a few hundred blocks; or "
+                "rewrite them shuffled."
             )
             text = f"The records are grouped by {names}{effect}"
             yield Advice("sorted-few-blocks" if thin else "sorted", text, self._rebuild("--shuffle"))
-        elif thin:
+        elif thin and not self._one_window and not self._built_shuffled():
             yield Advice(
                 "few-blocks",
                 f"Here {few}, where {BLOCKS_A_WINDOW} mix well, so records that lie together will share batches. "
                 "Raise Shuffle(buffer_bytes=...), or rewrite the records shuffled and in small blocks.",
                 self._rebuild("--shuffle"),
             )
+
+    def _built_shuffled(self) -> bool:
+        settings = [entry.get("settings") if isinstance(entry, dict) else None for entry in self._manifest.history]
+        return len(settings) == 1 and isinstance(settings[0], dict) and bool(settings[0].get("shuffle"))
 
     def _splitting(self) -> Iterator[Advice]:
         run = self._run

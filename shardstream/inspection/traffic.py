@@ -16,7 +16,7 @@ _INFLATED_PIECE_BYTES = 2 * 2**20  # a compressed TFRecord file is fetched this 
 _STREAMED_GROUP_BYTES = 8 * 2**20  # and a streamed row group this much, over all its columns
 _CACHED_SHARDS = 256  # past this, a consumer may have to fetch an index or footer again
 _INDEX_BYTES = 200
-_INDEX_BYTES_A_UNIT = 7  # TFRecord
+_INDEX_BYTES_A_UNIT = 5  # TFRecord
 _INDEX_BYTES_A_CHUNK = 12  # Parquet
 _INDEX_BYTES_AN_OBJECT = 8  # loose files
 

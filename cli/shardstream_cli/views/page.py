@@ -23,6 +23,7 @@ from shardstream_cli.views.text import clip, number_text, one_line
 MAX_IMAGE_BYTES = 24 * 2**20  # on the whole page
 _IMAGES_A_RECORD = 3
 _VALUES_A_RECORD = 16
+_VALUE_CHARACTERS = 200
 _PIXELATED_BYTES = 4096  # an image this small has few pixels, which smoothing would only blur
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 
@@ -71,7 +72,7 @@ def _card(*children: str, kind: str = "") -> _Markup:
 
 
 def _list(rows: wording.Rows) -> _Markup:
-    return _tag("dl", *(part for label, text in rows for part in (_tag("dt", label), _tag("dd", text))))
+    return _tag("dl", *(part for label, text in rows for part in (_tag("dt", label), _tag("dd", text, title=text))))
 
 
 def _sections(report: Report) -> Iterator[_Markup]:
@@ -107,9 +108,12 @@ def _columns(report: Report, manifest: Manifest) -> _Markup:
         found = report.statistics.get(column.name)
         facts = f"nulls: {wording.nulls_text(column, found, report.sample)}"
         facts += f"; {size_text(sizes.get(column.name, 0))} decoded"
-        parts = [_tag("h3", column.name), _tag("p", _tag("code", column.type_text), " ", _tag("small", facts))]
+        parts = [
+            _tag("h3", column.name),
+            _tag("p", _tag("code", column.type_text), _tag("small", facts), class_="kind"),
+        ]
         if found:
-            parts += [_tag("p", wording.statistics_text(column, found)), _chart(column, found)]
+            parts += [_tag("p", "; ".join(wording.statistics(column, found))), _chart(column, found)]
         cards.append(_card(*parts))
     return _section("Columns", cards, "columns", wording.sample_text(report.sample, manifest.records))
 
@@ -137,7 +141,8 @@ def _histogram(spread: Spread, unit: str) -> _Markup:
     for bin in spread.histogram:
         title = f"{number_text(bin.low)} to {number_text(bin.high)}: {bin.count:,}"
         bars.append(_tag("i", style=f"height:{_share(bin.count, most)}", title=title))
-    axis = (_tag("span", text) for text in (number_text(spread.min), unit, number_text(spread.max)))
+    low, high = map(size_text if unit == "bytes" else number_text, (spread.min, spread.max))
+    axis = (_tag("span", text) for text in (low, "size" if unit == "bytes" else unit, high))
     return _tag("div", _tag("div", *bars, class_="bars"), _tag("div", *axis, class_="axis"), class_="chart")
 
 
@@ -172,7 +177,8 @@ class _Gallery:
         cards = [self._record(record, (ranks or {}).get(record.id)) for record in records]
         if self._left_out:
             note += f"{'; ' * bool(note)}{self._left_out} images are left out for their size, which Pillow can reduce"
-        return _section(title, cards, "gallery pictures" if self._shown else "gallery", note)
+        small = self._shown and all(len(record.values) <= 2 for record in records)  # an image and its label
+        return _section(title, cards, "gallery" + " pictures" * bool(self._shown) + " small" * bool(small), note)
 
     def _record(self, record: Record, rank: int | None) -> _Markup:
         images: list[_Markup] = []
@@ -181,7 +187,7 @@ class _Gallery:
             if len(images) < _IMAGES_A_RECORD and (small := thumbnail(value)) and (image := self._image(name, small)):
                 images.append(image)
             else:
-                rows.append((clip(one_line(name), 48), wording.value_text(value, 60 if images else 160)))
+                rows.append((clip(one_line(name), 48), wording.value_text(value, _VALUE_CHARACTERS)))
         if len(rows) > _VALUES_A_RECORD:
             rows[_VALUES_A_RECORD - 1 :] = [("...", f"{len(rows) - _VALUES_A_RECORD + 1:,} more columns")]
         place = one_line(f"number {record.place} in {record.shard}")

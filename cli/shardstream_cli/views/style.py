@@ -9,7 +9,7 @@ CSS = """
 body { margin: 0; background: var(--page); color: var(--ink); font: 15px/1.45 system-ui, sans-serif;
   overflow-wrap: anywhere; }
 main { max-width: 1180px; margin: 0 auto; padding: 28px 16px 48px; }
-h1 { font-size: 1.5rem; margin: 0 0 18px; }
+h1 { font-size: clamp(1.1rem, 3.5vw, 1.5rem); margin: 0 0 18px; }
 h2 { font-size: 1.1rem; margin: 32px 0 10px; }
 h3 { font-size: .95rem; margin: 0; }
 p { margin: 0; }
@@ -25,6 +25,7 @@ h2 small { display: block; font-size: .85rem; }
 .columns { grid-template-columns: repeat(auto-fill, minmax(min(300px, 100%), 1fr)); }
 .columns .card { display: flex; flex-direction: column; gap: 4px; }
 .columns .chart { margin-top: auto; padding-top: 8px; }
+.kind { display: flex; flex-wrap: wrap; justify-content: space-between; align-items: baseline; gap: 0 12px; }
 .advice { border-left: 4px solid var(--warn); }
 .error { border-left: 4px solid var(--bad); }
 dl { display: grid; grid-template-columns: fit-content(45%) 1fr; gap: 4px 14px; margin: 0; }
@@ -37,9 +38,12 @@ dd { margin: 0; }
 .ranks i { display: block; height: 11px; background: var(--bar); border-radius: 0 2px 2px 0; }
 .ranks span:nth-child(3n) { text-align: right; color: var(--faint); }
 .gallery { grid-template-columns: repeat(auto-fill, minmax(min(280px, 100%), 1fr)); }
-.gallery.pictures { grid-template-columns: repeat(auto-fill, minmax(165px, 1fr)); }
+.gallery.pictures { grid-template-columns: repeat(auto-fill, minmax(200px, 1fr)); }
+.gallery.small { grid-template-columns: repeat(auto-fill, minmax(100px, 1fr)); }
 .gallery .card { padding: 10px; font-size: .8rem; }
 .gallery dl { gap: 1px 8px; margin-top: 6px; }
+.gallery dd { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 4; overflow: hidden; }
+.gallery.pictures dd { display: block; white-space: nowrap; text-overflow: ellipsis; }
 .gallery img { display: block; width: 100%; aspect-ratio: 1; object-fit: contain; margin-bottom: 8px;
   background: var(--well); border-radius: 6px; }
 .gallery img.pixels { image-rendering: pixelated; }

@@ -78,10 +78,10 @@ def _fitting(texts: Iterable[str], most: int) -> int:
 def _columns(report: Report, manifest: Manifest, width: int) -> Iterator[str]:
     basis = wording.sample_text(report.sample, manifest.records)
     yield from _wrap(f"Columns: {len(manifest.schema):,}" + f", with {basis}" * bool(basis), width)
-    rows = [("name", "type", "nulls", "values" * bool(basis))] if manifest.schema else []
+    rows = [("name", "type", "nulls", ["values"] * bool(basis))] if manifest.schema else []
     for column in manifest.schema:
         found = report.statistics.get(column.name)
-        facts = wording.statistics_text(column, found) if found else ""
+        facts = wording.statistics(column, found) if found else []
         nulls = wording.nulls_text(column, found, report.sample)
         rows.append((one_line(column.name), one_line(column.type_text), nulls, facts))
     names, types = _fitting((row[0] for row in rows), _NAME_WIDTH), _fitting((row[1] for row in rows), _TYPE_WIDTH)
@@ -90,7 +90,18 @@ def _columns(report: Report, manifest: Manifest, width: int) -> Iterator[str]:
             yield from _wrap(type_text, width, INDENT + pad(f"{name}  ", names), INDENT + " " * names)
             name = type_text = ""
         lead = INDENT + pad(name, names) + pad(type_text, types) + pad(nulls, 7)
-        yield from _wrap(facts, width, lead, " " * cell_len(lead))
+        for line in _packed(facts, width - cell_len(lead)):
+            yield from _wrap(line, width, lead, " " * cell_len(lead))
+            lead = " " * cell_len(lead)
+
+
+def _packed(facts: Sequence[str], room: int) -> list[str]:
+    """Lines that break between facts."""
+    packed = list(facts[:1]) or [""]
+    for fact in facts[1:]:
+        joined = f"{packed[-1]}; {fact}"
+        packed[-1:] = [joined] if cell_len(joined) <= room else [packed[-1], fact]
+    return packed
 
 
 def _histogram(sizes: Spread) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """The facts of a report as short, plain text. Each comes on one line, with control characters spelled out."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -98,24 +98,26 @@ def nulls_text(column: Column, found: Statistics | None, sample: Sample | None) 
 
 
 def _range_text(found: Spread, unit: str = "") -> str:
-    text = _between(number_text(found.min), number_text(found.max)) + unit
-    return text if found.mean is None or found.min == found.max else f"{text}, mean {number_text(found.mean)}"
+    spell: Callable[[Any], str] = size_text if unit == "bytes" else number_text
+    text = _between(spell(found.min), spell(found.max)) + f" {unit}" * (unit not in ("", "bytes"))
+    return text if found.mean is None or found.min == found.max else f"{text}, mean {spell(found.mean)}"
 
 
-def statistics_text(column: Column, found: Statistics) -> str:
+def statistics(column: Column, found: Statistics) -> list[str]:
     parts = [count_text(found.images, "image")] if found.images else []
     if found.values and dtype_text(column.dtype) == "bool":
         parts.append(f"{found.values.mean:.1%} true")
     elif found.values:
-        parts.append(_range_text(found.values) + (f", std {number_text(found.values.std)}" if found.values.std else ""))
+        parts.append(_range_text(found.values))
+        parts += [f"std {number_text(found.values.std)}"] * bool(found.values.std)
     parts += [f"{count:,} {word}" for count, word in ((found.nans, "NaN"), (found.infinities, "infinite")) if count]
     if found.distinct and not found.images and dtype_text(column.dtype) != "bool":
         parts.append(f"{found.distinct:,} distinct")
     if found.lengths:
-        parts.append(_range_text(found.lengths, f" {length_unit(column)}"))
+        parts.append(_range_text(found.lengths, length_unit(column)))
     if found.common and not found.values and not found.images:
         parts.append(f"most often {value_text(found.common[0][0], 24)}")
-    return "; ".join(parts)
+    return parts
 
 
 def length_unit(column: Column) -> str:
@@ -171,7 +173,7 @@ def unfinished(status: BuildStatus) -> Rows:
 
 def run_text(run: DryRun) -> str:
     order = f"shuffled with seed {run.seed}" if run.shuffle else "unshuffled"
-    parts = [count_text(run.world_size, "rank"), f"{count_text(run.workers, 'lane')} a rank"]
+    parts = [count_text(run.world_size, "rank"), *[f"{run.workers:,} workers each"] * (run.workers > 1)]
     return ", ".join([*parts, f"batches of {run.batch_size:,}", order, f"epoch {run.epoch}"])
 
 
@@ -183,7 +185,8 @@ def dry_run(run: DryRun, manifest: Manifest) -> Rows:
     if 0 < run.last_batch < run.batch_size:
         steps += f"; the last batch holds {run.last_batch:,}" + " on rank 0" * (not run.even)
     fetched = f"about {size_text(run.bytes)} over all ranks, {run.bytes / max(1, manifest.bytes):.2f} times the data"
-    memory = f"about {size_text(run.memory_bytes)} a lane"
+    reader = "worker" if run.workers > 1 else "rank"
+    memory = f"about {size_text(run.memory_bytes)} of data a {reader}"
     memory += f", {size_text(run.memory_bytes * run.workers)} a rank" * (run.workers > 1)
     windows = f"{about('blocks_a_window')}{count_text(run.blocks_a_window, 'block')} a window"
     rows = [
@@ -191,8 +194,9 @@ def dry_run(run: DryRun, manifest: Manifest) -> Rows:
         ("records", f"{run.records:,} over all ranks; {run.dropped:,} dropped, {run.padded:,} padded"),
         ("bytes", fetched),
         ("requests", f"{about('requests')}{run.requests:,}"),
-        ("memory", f"{memory}, for data"),
-        ("windows", f"{windows}, {about('windows_a_lane')}{count_text(run.windows_a_lane, 'window')} a lane"),
+        ("memory", memory),
+        ("windows", f"{windows}, {about('windows_a_lane')}{count_text(run.windows_a_lane, 'window')} a {reader}"),
     ]
-    played = f"from playing {run.played_lanes:,} of {run.lanes:,} lanes, {run.played_share * 100:.2g}% of the records"
+    share = np.format_float_positional(run.played_share * 100, 2, fractional=False, trim="-")
+    played = f"from playing {run.played_lanes:,} of {run.lanes:,} {reader}s, {share}% of the records"
     return rows + [("estimated", played)] * (run.played_share < 1)
