@@ -21,7 +21,7 @@ def main() -> None:
         sys.exit("shardstream needs Python 3.10 or later.")
     if not (PROGRAMS / "nox").exists():
         venv.create(ENVIRONMENT, with_pip=True, symlinks=True)
-        if subprocess.call([str(PROGRAMS / "python"), "-m", "pip", "install", "--quiet", "--upgrade", "pip", "nox"]):
+        if subprocess.call([str(PROGRAMS / "python"), "-m", "pip", "install", "-qq", "--upgrade", "pip", "nox"]):
             sys.exit("pip could not install nox. Mend what it reports above, and run this again.")
     session, *arguments = sys.argv[1:] or ["--help"]
     chosen = ["--list"] if session.startswith("-") else ["--no-venv", "--session", session, "--", *arguments]

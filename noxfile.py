@@ -11,10 +11,11 @@ TORCH = "torch==2.13.0"  # the release that the tests are run with
 
 def install(session: nox.Session, *requirements: str) -> None:
     # Not `session.install`, which refuses the one environment that dev.py shares between sessions.
-    session.run_install("python", "-m", "pip", "install", "--quiet", "--require-virtualenv", *requirements)
+    session.run_install("python", "-m", "pip", "install", "-qq", "--require-virtualenv", *requirements)
 
 
 def install_project(session: nox.Session, extra: str) -> None:
+    session.log("Installing. The first time takes a few minutes.")
     install(session, TORCH)  # first, or another package would bring in the newest
     install(session, "--editable", f".[{extra}]")
 
