@@ -68,6 +68,7 @@ NOON = dt.datetime(2024, 1, 31, 12, tzinfo=dt.timezone(dt.timedelta(hours=2)))
         ([np.array(["a", "bc"])], "string[2]", [["a", "bc"]]),
         ([np.ones(1, np.int8), np.ones(1, np.int32), [5]], "int64[1]", [[1], [1], [5]]),
         ([np.ma.array([1, 2], mask=[0, 1])], "list<item: int64>", [[1, None]]),
+        ([pa.array([2**60 + 1, None])], "list<item: int64>", [[2**60 + 1, None]]),
         ([Tensor()], "int16[2]", [[0, 1]]),
         ([Image.new("RGB", (2, 1), (1, 2, 3))], "uint8[1,2,3]", [[[[1, 2, 3]] * 2]]),
         ([[1, 2], [3, 4]], "int64[2]", SAME),
@@ -126,6 +127,8 @@ def looped():
         (None, looped(), "nested more than 32"),
         (dt.date.max, dt.datetime.max, "mixes date"),
         (NOON, dt.datetime.max, "time zone"),
+        (None, np.timedelta64(1, "M"), "months or years"),
+        (None, np.datetime64(10**12, "D"), "millions of years"),
         (Decimal(1), Decimal("NaN"), "not finite"),
     ],
     ids=lambda value: value if isinstance(value, str) and value.isascii() else "",
@@ -261,6 +264,10 @@ def test_tasks_join_only_without_loss():
     ):
         with pytest.raises(SchemaError, match="column 'x' is"):
             reconcile(states)
+    with pytest.raises(
+        SchemaError, match=r"int64\? in earlier records \(input 1\) and string\? in later ones \(input 2\)"
+    ):
+        reconcile([state_of(None), state_of(None, 1), state_of(None, None, "a")])
     assert reconcile([state_of(1)], parse_schema("x:float64"))[0].type_text == "float64"
     with pytest.raises(SchemaError, match="exactly"):
         reconcile([state_of(0.5)], parse_schema("x:int64"))

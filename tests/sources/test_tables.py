@@ -108,6 +108,8 @@ def test_an_ambiguous_table_names_the_flag_that_settles_it(tmp_path, content, me
         ('a,b\n"1,234",x\n', "'1,234'.*--decimal", {"decimal": ","}, {"a": 1.234, "b": "x"}),
         ('a,b\n"1,2",x\n', "is a list.*a:string", {"column_types": "a:string"}, {"a": "1,2", "b": "x"}),
         ("a\n01/02/2024\n", "day or the month", {"date_format": "%d/%m/%Y"}, {"a": dt.date(2024, 2, 1)}),
+        ("0,0\n2,3\n", "looks like data", {"header_rows": 0}, {"column_1": 0, "column_2": 0}),
+        ("a b\n1 x\n", "--delimiter space", {"delimiter": "space"}, {"a": 1, "b": "x"}),
         ("1,x\n2,y\n", "--header-rows 0", {"header_rows": 0}, {"column_1": 1, "column_2": "x"}),
         ("a\n9007199254740993\n1.5\n", "too long for a float", {"column_types": "a:string"}, {"a": "9007199254740993"}),
         ("a,b\n1,#DIV/0!\n2,5\n", "--null-values '#DIV/0!'", {"null_values": "#DIV/0!"}, {"a": 1, "b": None}),

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 from typing import Any
 
@@ -96,10 +97,19 @@ class Converter:
             error = RecordError(f"{place(row)}: {cause}")
             error.row, error.reason = row, str(cause)
             raise error from None
-        arrow = self._arrow if seen.schema == self._seen.schema else arrow_schema(seen.schema or ())
+        arrow = self._arrow
+        if seen.schema != self._seen.schema:
+            arrow, seen = arrow_schema(seen.schema or ()), self._with_origins(seen, arrays, place)
         batch = _assemble(arrays, rows, arrow)
         self._seen, self._arrow = seen, arrow
         return batch
+
+    def _with_origins(self, seen: Summary, arrays: Mapping[str, pa.Array], place: Place) -> Summary:
+        origins, placed = dict(seen.origins), cache(place)
+        for name, array in arrays.items():
+            if not origins.get(name) and name not in self._declared and array.null_count < len(array):
+                origins[name] = placed(array.is_valid().index(True).as_py() if array.null_count else 0)
+        return replace(seen, origins=origins)
 
     def _first_misfit(self, rows: int, columns: _Columns, misfit: Misfit) -> tuple[int, Misfit]:
         good, bad = 0, rows

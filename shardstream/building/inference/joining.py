@@ -7,7 +7,7 @@ summary keeps two facts about each integer leaf: whether it held a negative numb
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pyarrow as pa
@@ -29,6 +29,7 @@ class Summary:
     schema: Schema | None = None
     negative: frozenset[Leaf] = frozenset()
     large: frozenset[Leaf] = frozenset()
+    origins: Mapping[str, str] = field(default_factory=dict)  # where each column got its type, for messages
 
     @classmethod
     def of_dataset(cls, schema: Schema) -> Summary:
@@ -36,14 +37,18 @@ class Summary:
         leaves = [((column.name, path), dtype) for column in schema for path, dtype in _leaves(column.dtype, "")]
         negative = frozenset(leaf for leaf, dtype in leaves if types.is_signed_integer(dtype))
         large = frozenset(leaf for leaf, dtype in leaves if dtype in (pa.int64(), pa.uint64()))
-        return cls(schema or None, negative, large)
+        return cls(schema or None, negative, large, {column.name: "the dataset" for column in schema})
 
     def to_json(self) -> dict[str, Any]:
+        origins: dict[str, list[str]] = {}
+        for name, place in self.origins.items():
+            origins.setdefault(place, []).append(name)
         return {
             "version": STATE_VERSION,
             "columns": None if self.schema is None else [column.to_json() for column in self.schema],
             "negative": sorted(map(list, self.negative)),
             "large": sorted(map(list, self.large)),
+            "origins": origins,
         }
 
     @classmethod
@@ -51,18 +56,20 @@ class Summary:
         if stored["version"] != STATE_VERSION:
             raise ValueError(f"its schema summary has version {stored['version']}, not {STATE_VERSION}")
         schema = None if stored["columns"] is None else tuple(map(Column.from_json, stored["columns"]))
-        return cls(schema, frozenset(map(tuple, stored["negative"])), frozenset(map(tuple, stored["large"])))
+        origins = {name: place for place, names in dict(stored.get("origins", {})).items() for name in names}
+        return cls(schema, frozenset(map(tuple, stored["negative"])), frozenset(map(tuple, stored["large"])), origins)
 
 
 def _leaves(dtype: pa.DataType, path: str) -> list[tuple[str, pa.DataType]]:
     if types.is_struct(dtype):
-        return [leaf for field in dtype for leaf in _leaves(field.type, f"{path}.{field.name}")]
+        return [leaf for inner in dtype for leaf in _leaves(inner.type, f"{path}.{inner.name}")]
     return _leaves(dtype.field(0).type, path) if dtype.num_fields else [(path, dtype)]
 
 
 def join(first: Summary, second: Summary) -> Summary:
     """Raises Misfit if no schema holds the records of both without loss."""
-    facts = Summary(None, first.negative | second.negative, first.large | second.large)
+    origins = {**second.origins, **first.origins}
+    facts = Summary(None, first.negative | second.negative, first.large | second.large, origins)
     if first.schema is None or second.schema is None or first.schema == second.schema:
         return replace(facts, schema=second.schema if first.schema is None else first.schema)
     ours, theirs = ({column.name: column for column in schema} for schema in (first.schema, second.schema))
@@ -72,22 +79,25 @@ def join(first: Summary, second: Summary) -> Summary:
             lifted = (_lift_column(a, b, first),), (_lift_column(b, a, second),)
             ours[name] = theirs[name] = unify(*lifted)[0]
         except SchemaError as error:
-            raise Misfit(_conflict(a, b, facts)) from error
+            raise Misfit(_conflict(a, b, first, second)) from error
+        if ours[name].arrow != a.arrow:
+            origins[name] = second.origins.get(name, "")
     return replace(facts, schema=unify(tuple(ours.values()), tuple(theirs.values())))
 
 
-def _conflict(a: Column, b: Column, facts: Summary) -> str:
+def _conflict(a: Column, b: Column, first: Summary, second: Summary) -> str:
+    earlier, later = (f" ({place})" if (place := side.origins.get(a.name)) else "" for side in (first, second))
     why = ""
     if a.encoding != b.encoding and a.arrow == b.arrow:
         why = ", and only one of them is stored as raw bytes (--raw-arrays)"
     elif a.numpy is not None and b.numpy is not None and len(a.shape) == len(b.shape):
         if "raw" in (a.encoding, b.encoding):
             why = ", and raw arrays cannot change their element type"
-        elif (a.name, "") in facts.large:
+        elif (a.name, "") in first.large | second.large:
             why = ", and neither type is sure to hold the other's numbers exactly"
     return (
-        f"column {a.name!r} is {a.type_text} in earlier records and {b.type_text} in later ones{why}. "
-        "Give it one type, in a transform or with --schema."
+        f"column {a.name!r} is {a.type_text} in earlier records{earlier} and {b.type_text} in later ones{later}{why}. "
+        "Give it one type: in a transform, with --schema, or for JSON input with --column-types."
     )
 
 
@@ -112,7 +122,7 @@ def _lift(own: pa.DataType, other: pa.DataType, leaf: Leaf, facts: Summary) -> p
     while is_list(other):
         other = other.value_type
     if types.is_struct(own) and types.is_struct(other):
-        theirs = {field.name: field.type for field in other}
+        theirs = {inner.name: inner.type for inner in other}
         name, path = leaf
         return pa.struct(
             [(f.name, _lift(f.type, theirs.get(f.name, pa.null()), (name, f"{path}.{f.name}"), facts)) for f in own]

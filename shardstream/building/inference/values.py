@@ -98,6 +98,13 @@ def _unwrap(value: Any) -> Any:
     """Tensors and images become arrays, and an array of no dimensions becomes its one value."""
     if value is None or _kind(type(value)) not in ("other", "array"):  # type: ignore[arg-type]
         return value
+    if isinstance(value, pa.Scalar):
+        return value.as_py()
+    # NumPy would turn the missing items of these into NaN, and their integers into floats.
+    if isinstance(value, (pa.Array, pa.ChunkedArray)) and value.null_count:
+        return value.to_pylist()
+    if getattr(value, "hasnans", False) and value.dtype.kind in "iub":  # a pandas series
+        return value.to_numpy(object, na_value=None)
     name = type(value).__name__
     if isinstance(value, np.generic) or not (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
         raise Misfit(
@@ -107,7 +114,11 @@ def _unwrap(value: Any) -> Any:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return value.tolist()
     try:
-        array = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+        if hasattr(value, "detach"):
+            value = value.detach().cpu()
+            if any(kind in str(getattr(value, "dtype", "")) for kind in ("bfloat16", "float8")):
+                value = value.float()  # NumPy has no such type, and float32 holds it exactly
+        array = np.asarray(value)
     except Exception as error:  # a foreign object may raise anything
         raise Misfit(f"holds a {name} that NumPy cannot read ({error}). Convert it to a NumPy array.") from error
     if array.ndim:
@@ -224,6 +235,10 @@ def _flat(items: np.ndarray) -> pa.Array:
     if dtype.kind in "mM" and np.datetime_data(dtype)[0] in ("Y", "M", "W", "D", "h", "m"):
         days = dtype.kind == "M" and np.datetime_data(dtype)[0] not in ("h", "m")
         items = items.astype(f"{dtype.kind}8[{'D' if days else 's'}]")
+        if dtype.kind == "m" and np.datetime_data(dtype)[0] in ("Y", "M"):
+            raise Misfit("holds a duration in months or years, which have no fixed length. Convert it to days.")
+        if days and (np.abs(items[~np.isnat(items)].astype(np.int64)) >= 2**31).any():
+            raise Misfit("holds a date millions of years away, which cannot be stored. Store it as a number.")
     return plain(pa.array(items.astype(items.dtype.newbyteorder("="), copy=False)))
 
 

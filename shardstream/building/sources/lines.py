@@ -31,7 +31,7 @@ from shardstream.building.sources.tables.readings import retype
 from shardstream.errors import DataError
 from shardstream.schema import Column
 
-_MAX_COUNTED_BYTES = 2**28  # further into a file, a place gives a byte offset rather than count the lines before it
+_MAX_COUNTED_BYTES = 2**26  # further into a file, a place gives a byte offset rather than count the lines before it
 
 # The number of a line or value in its piece, its record, and its size in bytes.
 _Found = tuple[int, Any, int]

@@ -52,14 +52,19 @@ def find_layout(stream: Stream, kind: str, options: SourceOptions) -> Layout | N
         return None
     if max(len(row.cells) for row in rows) > MAX_COLUMNS:
         raise DataError(f"{stream.name} has more than {MAX_COLUMNS} columns, which is the limit. Use an array column.")
+    if not delimiter and _is_split_by_spaces(rows):
+        raise DataError(
+            f"{stream.name} seems to have spaces between its fields. Pass --delimiter space, or --delimiter comma if "
+            "it has one column."
+        )
     finder = _Header(stream.name, data, rows)
     if options.header_rows == 0:
         names = tuple(f"column_{number + 1}" for number in range(_usual_width(rows)[0]))
         return Layout(dialect, names, rows[0].start, finder.line(rows[0].start))
     index = finder.find() if options.skip_rows is None else 0
-    names = finder.names(index)
     if options.header_rows is None:
         finder.refuse_data(index)
+    names = finder.names(index)
     last = next(islice(split_rows(data, dialect, final, rows[index].start), (options.header_rows or 1) - 1, None), None)
     start = last.stop if last else len(data)
     return Layout(dialect, names, start, finder.line(start), finder.text(0) if index else "")
@@ -130,6 +135,12 @@ def _is_spaced(data: bytes, at: int, final: bool, dialect: Dialect) -> bool:
         and all(cell.startswith(b" ") for cell in split[0].cells[1:] if cell)
         and (2 * sum(cell.startswith(b" ") for cell in cells) > len(cells))
     )
+
+
+def _is_split_by_spaces(rows: Sequence[Row]) -> bool:
+    words = [row.cells[0].split() if len(row.cells) == 1 else [] for row in rows]
+    alike = len(rows) > 1 and len(words[0]) > 1 and all(len(found) == len(words[0]) for found in words)
+    return alike and all(any(map(_NUMBER.fullmatch, found)) for found in words[1:])
 
 
 class _Header:

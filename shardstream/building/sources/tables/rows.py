@@ -226,8 +226,10 @@ def _wrong_width(found: int, wanted: int, row: bytes) -> str:
     text = row[:60].decode(errors="replace").strip()
     if text.startswith("```"):
         fix = "Remove the Markdown code fence."
+    elif text.startswith("#"):
+        fix = "Remove the comment, or skip such lines with --max-errors."
     elif found > wanted:
-        fix = "Quote the fields that hold the delimiter, or name the right one with --delimiter."
+        fix = "Quote the fields that hold the delimiter. If no row fits, pass --delimiter or --skip-rows."
     else:
         fix = "Complete the row; if it is a note below the table, pass --skip-footer 1."
     return f"the row has {found} field(s), but the header has {wanted}: {text!r}. {fix}"
