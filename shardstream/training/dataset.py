@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -177,7 +178,9 @@ class ShardedIterableDataset(IterableDataset[Any]):
 
     @property
     def _rank(self) -> Rank:
-        return self._given_rank or (get_worker_info() and self._carried_rank) or find_rank()
+        # A spawned rank holds its parent's rank too, and must not hand it down to the workers that it forks.
+        spawned_worker = self._carried_rank and get_worker_info() and self._unpickled_in == os.getpid()
+        return self._given_rank or (self._carried_rank if spawned_worker else None) or find_rank()
 
     def _place(self, workers: int) -> tuple[int, Topology]:
         rank, world_size = self._rank
@@ -186,6 +189,10 @@ class ShardedIterableDataset(IterableDataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no process group, so it is told the rank. Any other process finds its own."""
         return self.__dict__ | {"_carried_rank": self._rank if get_spawning_popen() else None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._unpickled_in = os.getpid()
 
 
 @dataclass

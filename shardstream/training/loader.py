@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import time
+import warnings
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -93,6 +94,7 @@ class StreamLoader:
         self._totals: Counter[str] = Counter()
         self._waited = 0.0
         self._pass: _Pass | None = None
+        self._loaded = Position()  # until the first pass after load_state_dict has been looked at
         self._workers: Workers | None = None
 
     @property
@@ -102,7 +104,12 @@ class StreamLoader:
     @property
     def sampler(self) -> _EpochSetter:
         """Has `set_epoch`, which is how Lightning, and loops written for DistributedSampler, announce an epoch."""
-        return _EpochSetter(self.set_epoch)
+        return _EpochSetter(self._set_epoch_for_framework)
+
+    @property
+    def steps_left(self) -> int:
+        """The batches of the epoch that come after the place `state_dict` describes."""
+        return (self._current() or self._next_pass()).left
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
@@ -128,6 +135,7 @@ class StreamLoader:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass start there. The ranks, workers and batch size may differ from those that saved it."""
         self.dataset.load_state_dict(state)
+        self._loaded = self.dataset._board.peek()
         self._end_pass()
         self._pass = None
 
@@ -168,6 +176,18 @@ class StreamLoader:
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_pass": None, "_workers": None}
+
+    def _set_epoch_for_framework(self, epoch: int) -> None:
+        """Lightning carries its own count of batches over a resume, so a new epoch length makes it stop early."""
+        if self._loaded.stages and (last := self._pass) and last.steps:
+            then, now, self._loaded = self._loaded.topology, last.start.topology, Position()
+            if last.left and then.ranks * then.batch_size != now.ranks * now.batch_size:
+                warnings.warn(
+                    f"epoch {last.start.epoch} ended with {last.left} batches unread, after a resume on other ranks or "
+                    "another batch size. With Lightning, add the FollowLoader callback from docs/frameworks.md.",
+                    stacklevel=2,
+                )
+        self.set_epoch(epoch)
 
     def _current(self) -> _Pass | None:
         """The pass that a checkpoint should describe: the running one, or the last if nothing was posted since."""

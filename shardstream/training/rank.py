@@ -38,13 +38,23 @@ def find_rank() -> Rank:
     if dist.is_available() and dist.is_initialized():
         return Rank(dist.get_rank(), dist.get_world_size())
     if "torch_xla" in sys.modules:
-        runtime = importlib.import_module("torch_xla.runtime")
-        return Rank(runtime.global_ordinal(), runtime.world_size())
+        return _from_xla()
     names = ("RANK", "WORLD_SIZE")
     rank, world_size = (_from_environment(name) for name in names)
     if rank == 0 and world_size is None:  # some platforms set RANK=0 on a lone process
         world_size = 1
     return given_rank(rank, world_size, names) or Rank(0, 1)
+
+
+def _from_xla() -> Rank:
+    runtime = importlib.import_module("torch_xla.runtime")
+    found = Rank(runtime.global_ordinal(), runtime.world_size())
+    if found.world_size > 1 and runtime.addressable_device_count() > 1:
+        raise UsageError(
+            "torch_xla runs several ranks as threads of this process, and a loader's thread cannot tell which it "
+            "serves. Make the dataset in each rank, with rank=xr.global_ordinal() and world_size=xr.world_size()."
+        )
+    return found
 
 
 def _from_environment(name: str) -> int | None:
