@@ -81,13 +81,14 @@ def test_sequence_examples(tmp_path, codec):
 
 def test_records_that_are_not_examples(tmp_path, codec):
     payloads = [example({"x": ints(1)}), b"\x09" + bytes(8), b""]
-    catalog = open_foreign(save(tmp_path, "a", payloads))
+    with pytest.warns(UserWarning, match="record 1 of 'a' is not an Example"):
+        catalog = open_foreign(save(tmp_path, "a", payloads))
     assert catalog.manifest.records == 3 and read(catalog, RAW)["__record__"] == payloads
     for columns in (None, ["x"]):
         with pytest.raises(DataError, match=r"not tf.train.Example.*__record__"):
             read(catalog, columns)
-    with pytest.warns(UserWarning, match="'b' holds Examples but 'a' does not"):
-        open_foreign(tmp_path / "a", save(tmp_path, "b", payloads[:1]))
+    with pytest.warns(UserWarning, match="record 0 of 'b' is not an Example"):
+        open_foreign(save(tmp_path, "a", payloads[:1]), save(tmp_path, "b", payloads[1:]))
 
 
 def in_members(data):
@@ -209,6 +210,7 @@ def as_lists(value, column):
     return value if value is None or column.shape else [value]
 
 
+@pytest.mark.filterwarnings("error")
 def test_every_corpus_file_matches_an_independent_reader(corpus, codec):
     expected, checked = json.loads((corpus / "expected.json").read_text()), 0
     for path in sorted(path for path in (corpus / "tfrecord").rglob("*") if path.is_file()):

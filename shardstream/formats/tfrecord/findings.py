@@ -31,14 +31,16 @@ class Survey:
         self._usages: _Usages = {}
         self._records = self._bytes = 0
         self._opaque = False  # a record is not an Example
+        self._odd_record = 0  # the first such, where that is known
 
     def add(self, stretch: Stretch) -> None:
         self._records += len(stretch.places)
         self._bytes += len(stretch.data)
         if self._opaque:
             return
-        fault, _, features = get_codec().survey(stretch.data, stretch.places)
-        self._opaque = fault == Fault.MALFORMED
+        fault, row, features = get_codec().survey(stretch.data, stretch.places)
+        if fault == Fault.MALFORMED:
+            self._opaque, self._odd_record = True, stretch.first + row
         for section, key, numbers in features:
             name, usage = _name(key, Usage(*numbers)), Usage(*numbers)
             self._opaque |= name is None
@@ -48,7 +50,7 @@ class Survey:
 
     def findings(self) -> dict[str, Any]:
         features = [[section, key, *usage] for (section, key), usage in sorted(self._usages.items())]
-        return {"records": self._records, "features": None if self._opaque else features}
+        return {"records": self._records, "features": None if self._opaque else features, "odd": self._odd_record}
 
     def decoded(self, records: int) -> dict[str, int]:
         """The bytes in memory of each column, scaled from the records surveyed to `records`."""
@@ -88,12 +90,12 @@ def _too_many(place: str) -> DataError:
 
 
 def merge(described: Sequence[Description]) -> Schema:
-    opaque = [each.shard.path for each in described if each.findings["features"] is None]
-    if opaque:
-        if examples := [each.shard.path for each in described if each.findings["features"]]:
+    opaque = next((each for each in described if each.findings["features"] is None), None)
+    if opaque is not None:
+        if opaque.findings["odd"] or any(each.findings["features"] for each in described):
             warnings.warn(
-                f"{examples[0]!r} holds Examples but {opaque[0]!r} does not, so these files can be read together only "
-                "as bytes. Name the shards with a glob or a list to leave the others out.",
+                f"record {opaque.findings['odd']} of {opaque.shard.path!r} is not an Example, though others are, so "
+                "these records can be read only as bytes. Leave that file out with a glob or a list.",
                 stacklevel=2,
             )
         return (layout.RECORD_COLUMN,)
