@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from benchmarks.workloads import BLOB_BYTES, Data
 from shardstream import ShardedIterableDataset, Shuffle, StreamLoader, build
+from shardstream.building.settings import DEFAULT_SHARD_SIZE, parse_size
+from shardstream.building.sizing import Sizing
 from shardstream.order.plan import Plan
 from shardstream.order.settings import Extent, Position, Settings, Topology
 from shardstream.reading.opening import open_catalog
@@ -59,20 +59,19 @@ def mixing(data: Data) -> dict[str, Any]:
         shard = open_catalog(data.built("blobs", format)).manifest.shard(0)
         order = _epoch_order(np.array(shard.segments))
         figures[format] = _distinct_share(order // a_class)
-        figures[f"{format} after build --shuffle"] = _distinct_share(_shuffled_build(shard.records)[order])
+        figures[f"{format} after build --shuffle"] = _distinct_share(_shuffled_build()[order])
     figures["shard shuffle plus a buffer"] = _distinct_share(_shard_shuffle(IMAGES, buffered, buffered, 0) // a_class)
     return figures
 
 
-def _shuffled_build(shard_records: int) -> np.ndarray:
-    """The labels as a real `build --shuffle` stores them, with records and shards both made 1,000 times smaller."""
-    filler = pa.array([bytes(BLOB_BYTES // 1000 - 12)] * IMAGES)
-    table = pa.table({"label": np.arange(IMAGES) // (IMAGES // CLASSES), "data": filler})
-    size = shard_records * BLOB_BYTES // 1000
-    with tempfile.TemporaryDirectory() as out:
-        build(table, out, "parquet", shuffle=True, shard_size=size, task_size=size)
-        loader = StreamLoader(ShardedIterableDataset(out, batch_size=10_000, columns=["label"]))
-        return np.concatenate([batch["label"].numpy() for batch in loader])
+def _shuffled_build() -> np.ndarray:
+    """The labels as `build --shuffle` would store them: its own sizes of pieces and tasks, with no data written."""
+    sizing, total = Sizing(parse_size(DEFAULT_SHARD_SIZE, "size"), None, True, True), IMAGES * BLOB_BYTES
+    piece, task = sizing.piece_bytes(total) // BLOB_BYTES, int(sizing.task_weight(total) // BLOB_BYTES)
+    random = np.random.default_rng(0)
+    pieces = np.split(np.arange(IMAGES) // (IMAGES // CLASSES), range(piece, IMAGES, piece))
+    dealt = np.concatenate([pieces[number] for number in random.permutation(len(pieces))])
+    return np.concatenate([random.permutation(part) for part in np.split(dealt, range(task, IMAGES, task))])
 
 
 def _train(batches: Iterable[tuple[torch.Tensor, torch.Tensor]], steps: int, seed: int) -> torch.nn.Module:
