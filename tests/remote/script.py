@@ -3,7 +3,12 @@
 import json
 import random
 import signal
+import subprocess
+import sys
 from dataclasses import dataclass
+from pathlib import Path
+
+import ray
 
 from shardstream import RemoteDataLoader
 from tests.remote.samples import family, listening
@@ -38,4 +43,12 @@ if __name__ == "__main__":
     SCALE = 2
     assert type(batch) is Batch and batch.scaled() == [20, 22]
     assert signal.getsignal(signal.SIGTERM) is handler and random.getstate() == state
-    print(json.dumps({"listening": sorted(listening(family())), "pids": [process.pid for process in family()]}))
+    address = ray.get_runtime_context().gcs_address
+    command = [sys.executable, "-m", "shardstream_cli", "worker", "--address", address, "--num-cpus", "0"]
+    worker = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
+    try:
+        assert "as 127.0.0.1" in worker.stdout.readline()
+        report = {"listening": sorted(listening(family())), "pids": [process.pid for process in family()]}
+        Path(sys.argv[1]).write_text(json.dumps(report))
+    finally:
+        worker.kill()  # even so, its node must end

@@ -197,7 +197,7 @@ def test_a_stream_equals_stream_loaders(remote, stream, workers, options):
                 assert loader.state_dict() == local.state_dict()
         ours, theirs = loader.stats(), local.stats()
         assert (len(loader), ours["records"], ours["batches"]) == (len(local), theirs["records"], theirs["batches"])
-        assert ours["bytes"] > 0
+        assert 0 < ours["bytes"] <= 1.1 * theirs["bytes"]
 
 
 def test_a_stream_resumes_and_skips(remote, stream):

@@ -76,7 +76,7 @@ def test_the_example_trains_on_fresh_crops(cluster):
     assert float(losses[-1]) < float(losses[0])
 
 
-def test_a_script_with_no_address_starts_ray_on_loopback_and_leaves_nothing_at_exit():
+def test_a_script_with_no_address_starts_ray_on_loopback_and_leaves_nothing_at_exit(tmp_path):
     """Without the setting that keeps the other tests' Ray on loopback, and so with no other network in reach."""
     isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     environment = dict(os.environ)
@@ -84,10 +84,10 @@ def test_a_script_with_no_address_starts_ray_on_loopback_and_leaves_nothing_at_e
         del environment["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"]
     else:
         isolated = []
-    command = [*isolated, sys.executable, "-m", "tests.remote.script"]
+    command = [*isolated, sys.executable, "-m", "tests.remote.script", tmp_path / "report"]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and "Traceback" not in done.stderr, done.stderr
-    report = json.loads(done.stdout.splitlines()[-1])
+    report = json.loads((tmp_path / "report").read_text())
     assert report["listening"] == ["127.0.0.1"]
     assert len(report["pids"]) > 3
     wait_gone(report["pids"])

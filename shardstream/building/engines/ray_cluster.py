@@ -58,6 +58,8 @@ def _start(ray: ModuleType, address: str, num_cpus: int | None) -> None:
             options = {"num_cpus": num_cpus, "include_dashboard": False}
         elif address != "auto":
             check_reachable(address)
+            if address.startswith(("127.0.0.1:", "localhost:", "[::1]:")):  # the head may listen nowhere else
+                stack.enter_context(on_loopback())
         stack.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.ERROR, **options)

@@ -86,8 +86,8 @@ class RemoteDataLoader:
         settings = _settings(address, num_workers, timeout, wait_timeout, max_retries, streamed=streamed)
         depth = whole_number("prefetch_factor", 3 if prefetch_factor is None else prefetch_factor, 1)
         staffing = Staffing(settings, depth, persistent_workers, worker_init_fn)
-        order = {"shuffle": shuffle, "sampler": sampler, "batch_sampler": batch_sampler, "drop_last": drop_last}
-        order |= {"batch_size": batch_size, "generator": generator}
+        order: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
+        order |= {"sampler": sampler, "batch_sampler": batch_sampler, "generator": generator}
         delivery: dict[str, Any] = {"collate_fn": collate_fn, "pin_memory": pin_memory}
         self.dataset, self.num_workers = dataset, settings.lanes or settings.num_workers
         self._passes: StreamPasses | MapPasses

@@ -35,6 +35,8 @@ _latest: Pool | None = None
 
 
 class Pool:
+    _thread: threading.Thread
+
     def __init__(self, address: str | None, num_cpus: int | None, previous: Pool | None) -> None:
         self.address = address
         self.ended: Future[None] = Future()  # holds the error, if one ended it
@@ -47,7 +49,7 @@ class Pool:
         self._private = False  # started for this process alone
         self._jobs: list[Job] = []
         self._actors: list[Actor] = []
-        self._cpus = 0
+        self._cpus, self._next_census = 0, 0.0
         # Started from here, Ray also leaves the trainer's SIGTERM handler alone.
         earlier = previous._thread if previous else None
         self._thread = threading.Thread(target=self._run, args=(num_cpus, earlier), name="shardstream", daemon=True)
@@ -132,7 +134,6 @@ class Pool:
     def _serve(self) -> None:
         cls, session = actor_class(), _session()
         self._connected.set_result(None)
-        self._next_census = 0.0
         try:
             while not self._stopping:
                 self._beat = time.monotonic()

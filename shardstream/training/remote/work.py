@@ -126,7 +126,7 @@ def load(job: int, shipment: Shipment, version: str, number: int, count: int) ->
     setup, classes = shipment.open()
     if setup.worker_init_fn is not None:
         # Only for this call: while it is set, torch collates into shared memory, which is of no use across machines.
-        dataset = getattr(setup.work, "dataset", None)
+        dataset: Any = getattr(setup.work, "dataset", None)
         torch_worker._worker_info = torch_worker.WorkerInfo(id=number, num_workers=count, seed=number, dataset=dataset)
         try:
             setup.worker_init_fn(number)
