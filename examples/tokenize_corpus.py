@@ -8,6 +8,7 @@ the Hugging Face Hub or a tokenizer.json file.
 """
 
 import argparse
+import json
 from pathlib import Path
 
 import numpy as np
@@ -16,14 +17,20 @@ from tokenizers import Tokenizer
 import shardstream
 
 
+def open_tokenizer(definition):
+    """A document is never cut short or padded, whatever the tokenizer's file asks for."""
+    tokenizer = Tokenizer.from_str(json.dumps(json.loads(definition) | {"truncation": None, "padding": None}))
+    return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # tokenizers 1.0 added this step
+
+
 class Pack:
     """Joins documents with an end token between them, and cuts the stream into sequences."""
 
     def __init__(self, tokenizer="openai-community/gpt2", length=1024, end_token="<|endoftext|>"):
         # Held as text, so that the object travels to workers whole and a changed tokenizer is noticed on a rerun.
         load = Tokenizer.from_file if Path(tokenizer).is_file() else Tokenizer.from_pretrained
-        loaded = load(tokenizer)
-        self.definition, self.length, self.end = loaded.to_str(), length, loaded.token_to_id(end_token)
+        self.definition, self.length = load(tokenizer).to_str(), length
+        self.end = open_tokenizer(self.definition).token_to_id(end_token)
         if self.end is None:
             raise ValueError(f"the tokenizer has no token {end_token!r}; name its end token with --end-token")
         self._tokenizer = None
@@ -31,9 +38,7 @@ class Pack:
 
     def __call__(self, record):
         if self._tokenizer is None:
-            self._tokenizer = Tokenizer.from_str(self.definition)
-            self._tokenizer.no_truncation()
-            self._tokenizer.no_padding()
+            self._tokenizer = open_tokenizer(self.definition)
         self._waiting += [*self._tokenizer.encode(record["text"], add_special_tokens=False).ids, self.end]
         whole = len(self._waiting) // self.length * self.length
         ready, self._waiting = self._waiting[:whole], self._waiting[whole:]

@@ -14,6 +14,7 @@ spec:
       - action: Ignore # a pre-empted pod does not count against backoffLimit
         onPodConditions:
           - type: DisruptionTarget
+            status: "True"
       - action: FailJob # bad usage fails the same way on every retry
         onExitCodes:
           containerName: build

@@ -105,7 +105,7 @@ class _Run:
     def settings(self) -> dict[str, Any]:
         """All that shapes the records. How and where the build runs, and how many errors it allows, may change."""
         recipe = self.recipe
-        settings = {"source": self.input.name, "source_code": self.input.digest}
+        settings: dict[str, Any] = {"source": self.input.name, "source_code": self.input.digest}
         settings |= recipe.layout.to_json()
         if recipe.transform:
             name = "batch_transform" if recipe.batched else "transform"

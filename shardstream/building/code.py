@@ -19,6 +19,8 @@ from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
+import numpy as np
+
 from shardstream.building import usercode
 from shardstream.errors import UsageError
 from shardstream.manifest import digest
@@ -165,7 +167,8 @@ def _module_name(target: Any) -> str:
 def _traits(value: Any, module: str, depth: int, *, given: bool = True) -> Any:
     """What a callable's behaviour visibly depends on: its code, its own module's helpers, and constants.
 
-    Mutable containers count only where they are `given` as arguments: elsewhere they are usually state, which would
+    Mutable containers count only where they are `given`, as arguments or an object's public attributes:
+    elsewhere they are usually state, which would
     make the same callable look changed after it has run.
     """
 
@@ -180,6 +183,8 @@ def _traits(value: Any, module: str, depth: int, *, given: bool = True) -> Any:
         return [within(item, given) for item in value]
     if isinstance(value, frozenset) or (given and isinstance(value, set | dict)):
         return sorted(repr(within(item, given)) for item in (value.items() if isinstance(value, dict) else value))
+    if given and isinstance(value, np.ndarray | np.generic) and value.dtype != object:
+        return [str(value.dtype), value.shape, digest(value.tobytes())]
     if isinstance(value, functools.partial):
         return [within(value.func, True), within(value.args, True), within(value.keywords, True)]
     if isinstance(value, MethodType):
@@ -200,7 +205,7 @@ def _traits(value: Any, module: str, depth: int, *, given: bool = True) -> Any:
         members = {name: item for base in reversed(value.__mro__[:-1]) for name, item in vars(base).items()}
         return [(name, within(item)) for name, item in members.items() if inspect.isfunction(item) or name[0] != "_"]
     if given and callable(value):
-        state = [(name, within(item)) for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_"]
+        state = [(name, within(item, True)) for name, item in getattr(value, "__dict__", {}).items() if name[0] != "_"]
         return [within(type(value)), state]
     return type(value).__qualname__
 

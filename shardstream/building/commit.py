@@ -17,9 +17,17 @@ from shardstream.building.inference import reconcile
 from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, WORK, BuildId
 from shardstream.building.shards import SHARD_NAME
 from shardstream.errors import BuildError, DataError, SchemaError
-from shardstream.manifest import Manifest, Shard, encode_manifest, latest_version, manifest_path, read_manifest
+from shardstream.manifest import (
+    META_DIR,
+    Manifest,
+    Shard,
+    encode_manifest,
+    latest_version,
+    manifest_path,
+    read_manifest,
+)
 from shardstream.schema import Schema
-from shardstream.storage import Entry, Store
+from shardstream.storage import Store
 from shardstream.storage.local import unfinished_name
 
 COMMIT_SECONDS = 600
@@ -116,7 +124,7 @@ def no_records(why: str) -> DataError:
     return DataError(f"there are no records to write: {why}. Nothing was published.")
 
 
-def clean_up(store: Store, id: BuildId, manifest: Manifest, listing: Sequence[Entry] | None = None) -> None:
+def clean_up(store: Store, id: BuildId, manifest: Manifest) -> None:
     """Delete what this build, and the generations that it superseded, wrote and `manifest` does not use.
 
     `manifest` holds the build, so none of those can be published any more. Receipts and pieces stay, as its record.
@@ -128,10 +136,10 @@ def clean_up(store: Store, id: BuildId, manifest: Manifest, listing: Sequence[En
         return key == id.key and (key == FIRST_KEY or generation <= id.generation)
 
     strays, scraps = [], []
-    for path, *_ in store.list(WORK if id.key == INDEX_KEY else "") if listing is None else listing:
+    for path, *_ in store.list(META_DIR if id.key == INDEX_KEY else ""):
         final = unfinished_name(path)
         if path.startswith(f"{WORK}/"):
-            name, _, rest = path.removeprefix(f"{WORK}/").partition("/")
+            name, _, rest = (final or path).removeprefix(f"{WORK}/").partition("/")
             owner = BuildId.parse(name)
             kept = owner in published and rest.startswith(("receipts/", "pieces/")) and not final
             if owner and settled(owner.key, owner.generation) and not kept:

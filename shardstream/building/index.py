@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -200,8 +201,6 @@ class IndexJob:
         self._pages = Pages(home, plan)
 
     def pickled(self, *, other_machines: bool) -> bytes:
-        import pickle
-
         return pickle.dumps(self)
 
     def describe(self, task: Task) -> str:

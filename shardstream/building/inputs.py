@@ -70,7 +70,7 @@ class Input:
     def digest(self) -> str | None:
         """What the listing's fingerprint cannot see: a source's code, or the state of a dataset object."""
         if self.code or not self.computed:
-            return self.code and self.code.digest
+            return self.code.digest if self.code else None
         import cloudpickle
 
         running = hashlib.sha256()

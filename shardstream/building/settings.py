@@ -90,7 +90,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     changes = []
     for name in {**before, **now}:
         old, new = before.get(name), now.get(name)
-        if old == new or not (old or new):
+        if old == new:
             continue
         if not name.endswith("_code"):
             changes.append(f"{name} was {_shown(old)} and is now {_shown(new)}")

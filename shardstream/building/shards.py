@@ -22,6 +22,7 @@ from shardstream.manifest import Shard
 from shardstream.storage import Store
 
 HELD_BYTES = 8 * 2**20  # of records, held back to settle the schema and guess the output's size
+HELD_BATCHES = 1024
 TRIAL_BYTES = 2**18
 OVERSHOOT = 0.25  # a shard may pass its size by this share, to take in a remainder
 
@@ -79,7 +80,7 @@ class ShardSink:
         self._held.append(batch)
         self._received += _size(batch)
         self._expected = self._received / min(share, 1.0) if share else None
-        if self._spilling is False or self._received - self._passed >= HELD_BYTES:
+        if self._spilling is False or self._received - self._passed >= HELD_BYTES or len(self._held) >= HELD_BATCHES:
             self._release()
 
     def finish(self) -> None:

@@ -56,8 +56,8 @@ class BuildJob:
         recipe = self._recipe
         with ExitStack() as stack:
             if other_machines and recipe.transform:
+                stack.enter_context(recipe.transform.pickled_whole())
                 recipe = replace(recipe, transform=recipe.transform.for_other_machines())
-                stack.enter_context(self._recipe.transform.pickled_whole())  # type: ignore[union-attr]
             if other_machines and recipe.source_code:
                 recipe = replace(recipe, source_code=recipe.source_code.for_other_machines())
             try:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +36,10 @@ def set_up(code: Code) -> Callable[[Any], Any]:
             ) from error
         if not callable(transform):
             raise TransformError(f"the transform {code.name} has no __call__ method. Add one that takes a record.")
+    elif hasattr(transform, "flush"):
+        # What a failed attempt left in the object must not reach the next, so the original stays as it was given.
+        with suppress(Exception):
+            transform = copy.deepcopy(transform)
     return transform
 
 

@@ -55,7 +55,7 @@ class ShardWriter:
         self._store = Store(out, storage_options)
         self._layout = Layout.checked(format, shard_size, compression, schema, raw_arrays, text_index)
         self._id = BuildId.new(secrets.token_hex(6) if append else FIRST_KEY, 0)
-        self._marker = f"{self._id.folder}/writer"  # shows whose the shards are, should this process be killed
+        self._marker = self._id.folder  # shows whose the shards are, should this process be killed
         self._converter = self._layout.converter()
         self._sink = ShardSink(Destination(self._store, self._id, 0, new_attempt()), self._layout, self._converter)
         self._buffer = RecordBuffer()

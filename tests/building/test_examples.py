@@ -9,26 +9,37 @@ from tests.building.helpers import ROOT, manifest_of, numbers, read
 from tests.building.test_cli import invoke
 
 FLEET = ROOT / "examples" / "fleet"
+END = "<|endoftext|>"
+
+
+def small_bpe(words) -> dict:
+    """A tokenizer.json whose merges spell out `words`. It is written here since `tokenizers` 1.0 has no trainer."""
+    merges = list(dict.fromkeys((word[:at], word[at]) for word in words for at in range(1, len(word))))
+    tokens = dict.fromkeys([END, *sorted(set("".join(words))), *map("".join, merges)])
+    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    return {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": END, "special": True, **flags}],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "model": {"type": "BPE", "vocab": {token: id for id, token in enumerate(tokens)}, "merges": merges},
+    }
 
 
 def test_the_corpus_is_tokenised_and_packed_without_loss(tmp_path):
-    tokenizers = pytest.importorskip("tokenizers")
+    pytest.importorskip("tokenizers")
     chance, words = random.Random(0), ["the", "loader", "reads", "shards", "évenly", "from", "a", "bucket"]
     lines = [" ".join(chance.choices(words, k=chance.randint(1, 40))) for _ in range(200)]
     (tmp_path / "corpus.txt").write_text("\n".join(lines), encoding="utf-8")
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=40, special_tokens=["<|endoftext|>"], show_progress=False)
-    tokenizer.train_from_iterator(lines, trainer)
-    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer.json").write_text(json.dumps(small_bpe(words)))
     command = [sys.executable, ROOT / "examples" / "tokenize_corpus.py", "corpus.txt", "out"]
     command += ["--tokenizer", "tokenizer.json", "--length", "32", "--workers", "2"]
     subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
     columns = read(tmp_path / "out")
     tokens = [token for row, length in zip(columns["tokens"], columns["length"], strict=True) for token in row[:length]]
     assert manifest_of(tmp_path / "out").schema[0].type_text == "int32[32]"
-    assert tokenizer.decode(tokens, skip_special_tokens=False) == "".join(f"{line}<|endoftext|>" for line in lines)
+    spelling = list(small_bpe(words)["model"]["vocab"])
+    assert "".join(spelling[token] for token in tokens) == "".join(line.replace(" ", "") + END for line in lines)
+    assert len(tokens) < sum(map(len, lines)) / 3  # the merges were applied
 
 
 def kubernetes():

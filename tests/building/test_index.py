@@ -81,7 +81,7 @@ def test_what_cannot_be_indexed_in_place_is_refused(tmp_path):
         task_count=2,
     )
     before = snapshot(tmp_path)
-    with pytest.raises(UsageError, match="only part of.*--out"):
+    with pytest.raises(UsageError, match=r"only part of.*--out"):
         index(f"{folder}/part-00000.*")
     with pytest.raises(UsageError, match="TFRecord only"):
         index(folder, text_index=True)

@@ -101,7 +101,7 @@ def test_errors_and_indexing_on_ray(tmp_path, cluster):
     shutil.rmtree(tmp_path / "shards" / "_shardstream")
 
     with connect(cluster.address):  # a connection of the caller's is used, and left open
-        with pytest.raises(TransformError, match="item 0.*ZeroDivisionError"):
+        with pytest.raises(TransformError, match=r"item 0.*ZeroDivisionError"):
             build([{"n": 0}], tmp_path / "out", transform=lambda record: 1 / record["n"], **on_ray)
         assert index(tmp_path / "shards", **on_ray).records == 11
 

@@ -60,7 +60,7 @@ def test_changed_settings_are_refused_with_what_changed(source, out, change, wor
         build(source, out, restart=True, task_index=index, task_count=2, **change, **SMALL)
     assert sorted(read(out)["n"]) == list(range(60))
     assert not strays(out)
-    with pytest.raises(BuildError, match="already holds a dataset.*other settings"):
+    with pytest.raises(BuildError, match=r"already holds a dataset.*other settings"):
         build(source, out, restart=True, **SMALL)
 
 
@@ -214,7 +214,7 @@ def test_an_append_widens_the_schema_or_is_refused(source, out):
     build(source, out, "parquet", **SMALL)
     with pytest.raises(BuildError, match="--format parquet"):
         build([{"n": 1}], out, "tfrecord", append=True)
-    with pytest.raises(SchemaError, match="nothing was published.*'n'"):
+    with pytest.raises(SchemaError, match=r"nothing was published.*'n'"):
         build([{"n": "text"}], out, "parquet", append=True)
     build([{"n": 60, "note": "new"}], out, "parquet", append=True)
     assert read(out) == {"n": list(range(61)), "note": [None] * 60 + ["new"]}

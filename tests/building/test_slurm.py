@@ -1,4 +1,4 @@
-"""The example's array job on a real one-node Slurm. Needs root, and Debian's munge, slurmctld, slurmd and slurm-client."""
+"""The example's array job on a real one-node Slurm, in a network namespace that has only loopback."""
 
 import os
 import shutil

@@ -155,7 +155,7 @@ def test_schemas_that_cannot_be_joined_are_refused_before_anything_is_published(
     (tmp_path / "raw").mkdir()
     (tmp_path / "raw" / "a.jsonl").write_text(f'{{"n": {2**60 + 1}}}\n')
     (tmp_path / "raw" / "b.jsonl").write_text('{"n": 0.5000000000000001}\n')
-    with pytest.raises(SchemaError, match="nothing was published.*'n'"):
+    with pytest.raises(SchemaError, match=r"nothing was published.*'n'"):
         build(tmp_path / "raw", out, task_size=25)
     assert not published(out)
 
@@ -175,3 +175,25 @@ def test_a_transform_that_cannot_work_says_why(tmp_path, source, out, text, name
     with pytest.raises(error, match=words):
         build(source, out, transform=code(tmp_path / "t.py", text, name), **SMALL)
     assert not published(out)
+
+
+def test_records_that_an_object_held_when_its_task_failed_do_not_come_out_twice(tmp_path, source, out):
+    class Holding:
+        def __init__(self):
+            self._held = []
+
+        def __call__(self, record):
+            self._held.append(record)
+            if record["n"] == 25 and not (tmp_path / "failed").exists():
+                (tmp_path / "failed").touch()
+                raise OSError("a passing fault")
+
+        def flush(self):
+            held, self._held = self._held, []
+            return held
+
+    transform = Holding()
+    with pytest.raises(TransformError):
+        build(source, out, transform=transform, **SMALL)
+    build(source, out, transform=transform, **SMALL)
+    assert read(out)["n"] == list(range(40))

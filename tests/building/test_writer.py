@@ -50,13 +50,13 @@ def test_the_shards_of_a_killed_writer_go_with_the_next_one(tmp_path, monkeypatc
 
 
 def test_a_bad_record_is_numbered_and_a_caught_error_still_publishes_nothing(tmp_path):
-    with (
-        pytest.raises(BuildError, match="earlier write failed"),
-        ShardWriter(tmp_path, schema={"n": "uint8"}) as writer,
-    ):
-        with pytest.raises(SchemaError, match="record 256: column 'n'"):
-            for n in range(10_000):
-                writer.write({"n": n})
+    writer, caught = (
+        ShardWriter(tmp_path, schema={"n": "uint8"}),
+        pytest.raises(SchemaError, match="record 256: column"),
+    )
+    with pytest.raises(BuildError, match="earlier write failed"), writer, caught:
+        for n in range(10_000):
+            writer.write({"n": n})
     assert not snapshot(tmp_path)
 
 

@@ -116,7 +116,7 @@ class _Worker:
             theirs.setblocking(True)
             parents = [ours.fileno(), *(other.connection.fileno() for other in others)]
             self.process = _Fork(theirs.fileno(), parents) if fork else _spawn(theirs.fileno(), threads)
-        self.connection = Connection(ours.detach())
+        self.connection: Connection = Connection(ours.detach())
         self.task: Task | None = None
         self.has_job = False
 
