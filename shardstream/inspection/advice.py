@@ -137,10 +137,11 @@ class Adviser:
             text = f"The records are grouped by {names}{effect}"
             yield Advice("sorted-few-blocks" if thin else "sorted", text, self._rebuild("--shuffle"))
         elif thin and not self._one_window and not self._built_shuffled():
+            larger = "" if run and run.shuffle and run.windows_a_lane <= 1 else ", or raise Shuffle(buffer_bytes=...)"
             yield Advice(
                 "few-blocks",
                 f"Here {few}, where {BLOCKS_A_WINDOW} mix well, so records that lie together will share batches. "
-                "Raise Shuffle(buffer_bytes=...), or rewrite the records shuffled and in small blocks.",
+                f"Rewrite the records shuffled and in small blocks{larger}.",
                 self._rebuild("--shuffle"),
             )
 

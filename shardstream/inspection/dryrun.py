@@ -58,6 +58,7 @@ class DryRun:
 class _Played:
     """What playing one lane showed."""
 
+    lane: int
     traffic: Traffic
     records: int = 0
     blocks: list[int] = field(default_factory=list)  # of each window
@@ -71,6 +72,8 @@ def dry_run(stream: Stream, position: Position) -> DryRun:
     records, lanes = int(left.sum()), np.flatnonzero(left)
     played = _play(stream, plan, lanes, records)
     share = sum(lane.records for lane in played) / records if records else 1.0
+    bills = sum((own.traffic.total(left[own.lane] / own.records) for own in played), np.zeros(2))
+    requests, size = (bills * (records / max(1, sum(left[own.lane] for own in played)))).tolist()
     blocks = [count for lane in played for count in lane.blocks]
     exact_requests = share == 1 and all(lane.traffic.exact for lane in played)
     scaled = ["blocks_a_window", "windows_a_lane"] * (share < 1)
@@ -91,8 +94,8 @@ def dry_run(stream: Stream, position: Position) -> DryRun:
         records=records,
         dropped=deal.records - int(deal.sizes.sum()),
         padded=int(deal.pads[lanes].sum()),
-        bytes=round(sum(lane.traffic.bytes for lane in played) / share),
-        requests=round(sum(lane.traffic.requests for lane in played) / share),
+        bytes=round(size),
+        requests=round(requests),
         memory_bytes=max((_peak_bytes(lane, batch_size) for lane in played), default=0),
         blocks_a_window=median_low(blocks or [0]),
         windows_a_lane=round(len(blocks) / share / max(1, len(lanes))),
@@ -112,9 +115,9 @@ def _play(stream: Stream, plan: Plan, lanes: np.ndarray, records: int) -> list[_
     whole = records <= MAX_PLAYED_RECORDS and len(lanes) + memory // stream.settings.window_bytes <= MAX_PLAYED_WINDOWS
     if not whole and len(lanes) > SAMPLED_LANES:
         lanes = lanes[np.linspace(0, len(lanes) - 1, SAMPLED_LANES).astype(int)]
-    played = [_Played(Traffic(tariff)) for _ in lanes]
-    for lane, own in zip(lanes.tolist(), played, strict=True):
-        for visit in plan.visits(*divmod(lane, plan.position.topology.workers)):
+    played = [_Played(lane, Traffic(tariff)) for lane in lanes.tolist()]
+    for own in played:
+        for visit in plan.visits(*divmod(own.lane, plan.position.topology.workers)):
             blocks, _ = finder.find(visit.blocks.firsts, visit.blocks.counts)
             firsts, stops = tariff.ranges(blocks)
             own.traffic.add(blocks, len(visit.order) - visit.pads * (len(visit.order) > visit.pads))

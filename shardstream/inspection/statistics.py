@@ -94,7 +94,7 @@ def column_statistics(column: Column, values: Any, ids: np.ndarray) -> Statistic
     types, dtype = pa.types, column.dtype
     textual = types.is_string(dtype) or types.is_binary(dtype)
     if column.numpy is not None:
-        found |= _numbers(present.ravel() if column.dense else np.concatenate([np.ravel(v) for v in present]))
+        found |= _numbers(values.ravel() if column.dense else np.concatenate([np.ravel(v) for v in present]))
     elif not column.shape and (types.is_temporal(dtype) or types.is_decimal(dtype)):
         found["values"] = Spread(min(present), max(present))
     if None in column.shape or (not column.shape and (textual or types.is_list(dtype) or types.is_map(dtype))):

@@ -76,7 +76,7 @@ class Traffic:
 
     def __init__(self, tariff: Tariff) -> None:
         self._tariff = tariff
-        self.requests = self.bytes = 0.0
+        self._reading, self._opening = np.zeros(2), np.zeros(2)  # requests and bytes
         self.exact = True  # of the requests. Bytes are never known exactly: the manifest holds no offsets
         self._opened: set[int] = set()
         self._cursors: dict[int, int] = {}  # how far each unit that is read front to back has got
@@ -86,11 +86,11 @@ class Traffic:
         manifest = self._tariff.manifest
         shards = {block.shard for block in blocks}
         for shard in shards - self._opened:
-            self._spend(*self._tariff.opening(shard))
+            self._opening += self._tariff.opening(shard)
         self._opened |= shards
         self.exact &= len(self._opened) <= _CACHED_SHARDS
         if manifest.format == "parquet":  # a shard with no checksums of ours is checked for changes after each window
-            self.requests += sum(not manifest.entries[shard].get("index") for shard in shards)
+            self._spend(sum(not manifest.entries[shard].get("index") for shard in shards), 0)
         firsts, stops = self._tariff.ranges(blocks)
         sizes = self._tariff.stored(firsts, stops)
         if manifest.format == "files":
@@ -102,9 +102,14 @@ class Traffic:
             else:
                 self._spend(1, size)
 
+    def total(self, scale: float) -> np.ndarray:
+        """The requests and bytes of a lane that is `scale` times as long as what was added."""
+        shards = len(self._tariff.manifest.entries)
+        most = shards / len(self._opened) if shards <= _CACHED_SHARDS else scale  # a cached shard is opened once
+        return self._reading * scale + self._opening * min(scale, most)
+
     def _spend(self, requests: float, size: float) -> None:
-        self.requests += requests
-        self.bytes += size
+        self._reading += (requests, size)
 
     def _stream(self, first: int, stop: int) -> None:
         tariff, (unit, unit_stop) = self._tariff, self._tariff.unit(first)

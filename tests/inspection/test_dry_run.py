@@ -147,6 +147,17 @@ def test_sampled_lanes_come_close_to_all_lanes(tmp_path, monkeypatch):
     assert "from playing 8 of 32 workers" in text(*words)
 
 
+def test_the_start_of_a_lane_comes_close_to_all_of_it(tmp_path, monkeypatch):
+    numbered(tmp_path, [2000] * 8, "parquet", filler_bytes=100)
+    words = "inspect", tmp_path, "--batch-size=16", "--shuffle", "--buffer-bytes=256KB"
+    whole = as_json(*words)["dry_run"]
+    monkeypatch.setattr(dryrun, "MAX_PLAYED_WINDOWS", 4)
+    sampled = as_json(*words)["dry_run"]
+    assert sampled["played_share"] < 0.5
+    for name in ("bytes", "requests", "windows_a_lane"):
+        assert sampled[name] == pytest.approx(whole[name], rel=0.1)
+
+
 def test_ten_billion_records(tmp_path):
     segments = (Segment(10**6, 64, 10**9),)
     shards = [Shard(f"{number}.tfrecord", 10**6, 10**9, segments, "0" * 16, index="0" * 16) for number in range(10**4)]

@@ -113,7 +113,8 @@ def _columns(report: Report, manifest: Manifest) -> _Markup:
             _tag("p", _tag("code", column.type_text), _tag("small", facts), class_="kind"),
         ]
         if found:
-            parts += [_tag("p", "; ".join(wording.statistics(column, found))), _chart(column, found)]
+            spans = (_tag("span", fact) for fact in wording.statistics(column, found))
+            parts += [_tag("p", *spans, class_="facts"), _chart(column, found)]
         cards.append(_card(*parts))
     return _section("Columns", cards, "columns", wording.sample_text(report.sample, manifest.records))
 

@@ -26,6 +26,8 @@ h2 small { display: block; font-size: .85rem; }
 .columns .card { display: flex; flex-direction: column; gap: 4px; }
 .columns .chart { margin-top: auto; padding-top: 8px; }
 .kind { display: flex; flex-wrap: wrap; justify-content: space-between; align-items: baseline; gap: 0 12px; }
+.facts { display: flex; flex-wrap: wrap; gap: 4px; font-size: .85rem; }
+.facts span { padding: 1px 7px; background: var(--well); border-radius: 5px; }
 .advice { border-left: 4px solid var(--warn); }
 .error { border-left: 4px solid var(--bad); }
 dl { display: grid; grid-template-columns: fit-content(45%) 1fr; gap: 4px 14px; margin: 0; }
