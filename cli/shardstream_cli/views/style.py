@@ -46,6 +46,7 @@ dd { margin: 0; }
 .gallery dl { gap: 1px 8px; margin-top: 6px; }
 .gallery dd { display: -webkit-box; -webkit-box-orient: vertical; -webkit-line-clamp: 4; overflow: hidden; }
 .gallery.pictures dd { display: block; white-space: nowrap; text-overflow: ellipsis; }
+.gallery small { display: block; }
 .gallery img { display: block; width: 100%; aspect-ratio: 1; object-fit: contain; margin-bottom: 8px;
   background: var(--well); border-radius: 6px; }
 .gallery img.pixels { image-rendering: pixelated; }

@@ -174,14 +174,17 @@ def unfinished(status: BuildStatus) -> Rows:
 def run_text(run: DryRun) -> str:
     order = f"shuffled with seed {run.seed}" if run.shuffle else "unshuffled"
     parts = [count_text(run.world_size, "rank"), *[f"{run.workers:,} workers each"] * (run.workers > 1)]
-    return ", ".join([*parts, f"batches of {run.batch_size:,}", order, f"epoch {run.epoch}"])
+    return (
+        ", ".join([*parts, f"batches of {run.batch_size:,}", order, f"epoch {run.epoch}"])
+        + ", counted from the checkpoint" * run.resumed
+    )
 
 
 def dry_run(run: DryRun, manifest: Manifest) -> Rows:
     def about(name: str) -> str:
         return "about " * (name in run.estimates)
 
-    steps = _between(f"{run.min_steps:,}", f"{run.steps:,}") + " a rank" + " left after the checkpoint" * run.resumed
+    steps = _between(f"{run.min_steps:,}", f"{run.steps:,}") + " a rank"
     if 0 < run.last_batch < run.batch_size:
         steps += f"; the last batch holds {run.last_batch:,}" + " on rank 0" * (not run.even)
     fetched = f"about {size_text(run.bytes)} over all ranks, {run.bytes / max(1, manifest.bytes):.2f} times the data"
