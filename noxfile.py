@@ -1,5 +1,7 @@
 """The project's tasks. `python dev.py SESSION [ARGUMENT ...]` runs one and does all the set-up."""
 
+from pathlib import Path
+
 import nox
 
 nox.options.default_venv_backend = "venv"
@@ -7,6 +9,11 @@ nox.options.reuse_venv = "yes"
 nox.options.sessions = ["lint", "tests"]
 
 TORCH = "torch==2.13.0"  # the release that the tests are run with
+PEERS = {
+    "peers": ["tensorflow-cpu datasets webdataset tfrecord ray[data] fsspec[http]"],
+    # litdata asks for torchvision, which these workloads do not use, and which would replace torch.
+    "litdata": ["boto3 filelock lightning-utilities obstore requests tifffile tqdm", "--no-deps litdata"],
+}
 
 
 def install(session: nox.Session, *requirements: str) -> None:
@@ -61,4 +68,15 @@ def slurm(session: nox.Session) -> None:
 def benchmarks(session: nox.Session) -> None:
     """Measure shardstream beside its peers."""
     install_project(session, "test")
-    session.run("python", "-m", "benchmarks.run", *session.posargs)
+    pythons = [f"--{name}={peer_environment(session, name, steps)}" for name, steps in PEERS.items()]
+    session.run("python", "-m", "benchmarks.run", *pythons, *session.posargs)
+
+
+def peer_environment(session: nox.Session, name: str, steps: list[str]) -> Path:
+    """The peers pin packages against each other and against this project, so they get environments of their own."""
+    python = Path(".nox", name, "bin", "python").absolute()
+    if not python.exists():
+        session.run_install("python", "-m", "venv", python.parents[1])
+    for requirements in [TORCH, "numpy pyarrow psutil", *steps]:
+        session.run_install(python, "-m", "pip", "install", "--quiet", *requirements.split(), external=True)
+    return python
