@@ -45,7 +45,7 @@ class RemoteBackend:
         self._settings = settings
         self._scope = scope
         shared = root.scheme in ("gs", "s3", *WEB)  # one client serves every bucket or host
-        self._client_key = (root.scheme, None if shared else (root.host, login), client_options(options))
+        self._client_key = (root.scheme, None if shared else (root.host, login), client_options(options, root.scheme))
         self._policy: tuple[Background, Policy] | None = None
         self._last_seen: str | None = None
 

@@ -60,6 +60,10 @@ def url_secrets(options: Mapping[str, Any], host: str) -> tuple[str, str | Mappi
     return found.get("login", ""), found.get("query", "")
 
 
-def client_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    ours = {_URL_SECRETS, *(field.name for field in fields(Settings))}
-    return {key: value for key, value in options.items() if key not in ours}
+def client_options(options: Mapping[str, Any], scheme: str) -> dict[str, Any]:
+    """Options under a protocol's name are for it alone, so that one job can read one store and write another."""
+    ours = {_URL_SECRETS, *(field.name for field in fields(Settings)), "gs", "s3", "http", "https", scheme}
+    own = options.get(scheme, {})
+    if not isinstance(own, Mapping):
+        raise UsageError(f'the storage option {scheme} holds the options for {scheme}://. Write it as {{"name": ...}}.')
+    return {**{key: value for key, value in options.items() if key not in ours}, **own}

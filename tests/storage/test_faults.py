@@ -54,6 +54,15 @@ def test_a_lasting_fault_names_the_object_and_no_client_retries_on_its_own(serve
 
 
 @every_client
+def test_an_empty_object_is_empty_however_it_is_sent(server, tmp_path):
+    (tmp_path / "empty").touch()
+    store = Store(server.url, server.options)
+    for _ in range(3):
+        assert (store.stat("empty").size, store.read("empty")) == (0, b"")
+        server.inject("ignore_range", times=None)
+
+
+@every_client
 def test_a_stall_meets_the_deadline(server):
     store = Store(server.url, {**server.options, "request_timeout": 0.1, "hedge_after": 0, "max_attempts": 2})
     server.inject("stall")
@@ -193,6 +202,18 @@ def test_secrets_of_one_server_do_not_go_to_another(server):
     elsewhere = Store(f"http://me:{SECRET}@127.0.0.1:9/data?sig={SECRET}")
     assert Store(server.url, elsewhere.options).read("x.bin") == DATA
     assert not server.log[0].call.query and "authorization" not in server.log[0].call.headers
+
+
+def test_options_can_be_meant_for_one_protocol(serve, tmp_path):
+    (tmp_path / "x").write_bytes(b"1")
+    web, s3, gs = (serve(tmp_path, protocol) for protocol in ("http", "s3", "gs"))
+    options = {
+        "s3": {"anon": True, "endpoint_url": s3.endpoint},
+        "gs": {"token": "anon", "endpoint_url": gs.endpoint},
+        "http": {"headers": {"X-Token": SECRET}},
+    }
+    assert [Store(server.url, options).read("x") for server in (web, s3, gs)] == [b"1"] * 3
+    assert [server.log[0].call.headers.get("x-token") for server in (web, s3, gs)] == [SECRET, None, None]
 
 
 def test_a_server_that_never_answered_is_given_up_early():

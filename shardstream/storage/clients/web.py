@@ -30,7 +30,7 @@ def reply_of(response: aiohttp.ClientResponse) -> Reply:
         # Unlike readany, this hands over each piece as it came from the socket, without joining them first.
         while True:
             piece, more = await response.content.readchunk()
-            if piece or not more:
+            if piece or not more or response.content.at_eof():
                 return piece
 
     return Reply(response.status, response.headers, read, response.release)
