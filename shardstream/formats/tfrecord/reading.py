@@ -21,6 +21,7 @@ from shardstream.schema import Schema
 
 _INDEX_CACHE_BYTES = 24 * 2**20
 _KEPT_DECODERS = 64
+_KEPT_FREE_BYTES = 32 * 2**20
 
 
 class _Fetched(NamedTuple):
@@ -31,7 +32,17 @@ class _Fetched(NamedTuple):
 
 
 def reader(catalog: Catalog, schema: Schema) -> TFRecordReader:
+    _keep_freed_pages()
     return TFRecordReader(catalog, schema)
+
+
+def _keep_freed_pages() -> None:
+    """Stop glibc from returning the pages of each batch to the kernel, only to fault them in again for the next.
+
+    It keeps free memory up to twice the largest mapping that the process has freed (see M_MMAP_THRESHOLD in mallopt's
+    manual). This one is never touched, so it costs nothing, and it overrides no setting of the user's.
+    """
+    np.empty(_KEPT_FREE_BYTES // 2, np.uint8)
 
 
 class TFRecordReader:
