@@ -227,3 +227,20 @@ def test_a_block_parses_only_its_own_part_of_the_footer(tmp_path):
         "text": [f"{starts[205] - 1:0500d}"]
     }
     assert reader.shard(0).footer.metadata.num_row_groups == 0
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_large_blobs_stay_where_they_were_fetched(tmp_path, labelled):
+    values = blobs([40_000, 0, 70_001, 1, 30_000] * 8)["blob"].to_pylist()
+    values[-2] = values[-7] = None
+    batch = pa.record_batch({"blob": values, "label": np.arange(40)})
+    schema = (parse_column("blob", "bytes?"), parse_column("label", "int64"))
+    write_dataset(tmp_path, "parquet", [[batch]], schema, expected_bytes=2**25)
+    catalog = open_catalog(tmp_path)
+    order = np.random.default_rng(0).permutation(40)
+    assert read(catalog, None if labelled else ["blob"], order=order)["blob"] == [values[row] for row in order]
+    opened = parquet.reader(catalog, schema[:1]).shard(0)
+    assert isinstance(opened.read([0, 1], {})["blob"][1], pa.ListViewArray)
+    assert opened.read(opened.groups(38, 39), {})["blob"][0].type == pa.binary()
+    scanned = parquet.iter_arrow(catalog.data, opened.shard, schema, 0, 40)
+    assert pa.Table.from_batches(scanned)["blob"].to_pylist() == values

@@ -86,7 +86,7 @@ class SliceHolder:
         self._order = order
         self._pieces: dict[int, Any] = {}
         self._firsts = np.zeros(0, np.int64)
-        self._ends = _allocate((records,), np.uint32)  # of each record in its piece, which Arrow keeps under 2**31
+        self._spans = _allocate((2, records), np.uint32)  # of each record in its piece, which Arrow keeps under 2**31
         self._nulls = np.zeros(records, bool)
 
     def put(self, at: int, array: pa.Array) -> None:
@@ -98,13 +98,18 @@ class SliceHolder:
             items, shapes = flatten(array.drop_null() if array.null_count else array, self._column)
             lengths = np.zeros(len(array), np.int64)
             lengths[valid] = shapes[:, 0]
-            self._pieces[at], ends = items, np.cumsum(lengths)
+            ends = np.cumsum(lengths)
+            self._pieces[at], starts = items, ends - lengths
+        elif isinstance(array, pa.ListViewArray):  # from `blobs_in_place`
+            self._pieces[at], starts = array.values.to_numpy().data, array.offsets.to_numpy()
+            ends = starts + array.sizes.to_numpy()
         else:
             data, offsets = byte_spans(array)
-            self._pieces[at], ends = data.data, offsets[1:]
+            self._pieces[at], starts, ends = data.data, offsets[:-1], offsets[1:]
             if self._column.dtype == pa.string():
                 _check_text(array, self._column)
-        self._ends[at : at + len(array)] = ends
+        self._spans[0, at : at + len(array)] = starts
+        self._spans[1, at : at + len(array)] = ends
 
     def seal(self) -> None:
         self._firsts = np.array(sorted(self._pieces), np.int64)
@@ -112,8 +117,7 @@ class SliceHolder:
     def take(self, start: int, stop: int) -> list[Any]:
         rows, pieces = self._order[start:stop], self._pieces
         firsts = self._firsts[self._firsts.searchsorted(rows, side="right") - 1]
-        starts = np.where(rows == firsts, 0, self._ends[rows - 1])
-        spans = zip(firsts.tolist(), starts.tolist(), self._ends[rows].tolist(), strict=True)
+        spans = zip(firsts.tolist(), *self._spans[:, rows].tolist(), strict=True)
         if self._column.shape:
             values = [pieces[first][a:b].copy() for first, a, b in spans]
         elif self._column.dtype == pa.string():

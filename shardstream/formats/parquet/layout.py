@@ -7,9 +7,11 @@ import math
 import numpy as np
 import pyarrow as pa
 
+from shardstream.formats.parquet import thrift
 from shardstream.formats.values import byte_spans, flatten
 from shardstream.schema import Column, is_list
 
+_PAGE_HEADER_BYTES = 256  # ours hold no statistics of byte arrays, and take about 30
 _RAW_WITH_SHAPE = pa.struct([("data", pa.binary()), ("shape", pa.list_(pa.int32()))])
 
 
@@ -91,6 +93,27 @@ def plain_bytes(column: Column, rows: int) -> int:
     if pa.types.is_boolean(column.dtype):
         return -(-rows * items // 8)
     return rows * items * (max(size, 4) if pa.types.is_integer(column.dtype) else size)
+
+
+def blobs_in_place(chunk: pa.Buffer, rows: int) -> pa.ListViewArray | None:
+    """Views of the values of an uncompressed BYTE_ARRAY chunk of ours; None unless it is one page without nulls.
+
+    Each value follows its length, so finding them is a step a value. For large ones that is far less than a copy.
+    """
+    data = memoryview(chunk).cast("B")
+    header, at = thrift.first_struct(bytes(data[:_PAGE_HEADER_BYTES]))
+    if header.get(3) != len(data) - at or header.get(5, {}).get(1) != rows:  # the page's bytes, and its values
+        return None
+    at += 4 + int.from_bytes(data[at : at + 4], "little")  # past the definition levels
+    starts, sizes = [], []
+    for _ in range(rows):
+        starts.append(at + 4)
+        sizes.append(int.from_bytes(data[at : at + 4], "little"))
+        at += 4 + sizes[-1]
+    if at != len(data):  # a null has no length, so the steps have run over the end
+        return None
+    values = pa.Array.from_buffers(pa.uint8(), len(data), [None, chunk])
+    return pa.ListViewArray.from_arrays(pa.array(starts, pa.int32()), pa.array(sizes, pa.int32()), values)
 
 
 def can_copy_plain(stored: Column, wanted: Column) -> bool:

@@ -21,12 +21,14 @@ from shardstream.formats.caching import SharedCache
 from shardstream.formats.parquet.casting import conform, exact_times
 from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import Index, decode_index
-from shardstream.formats.parquet.layout import can_copy_plain, copy_plain, plain_bytes
+from shardstream.formats.parquet.layout import blobs_in_place, can_copy_plain, copy_plain, plain_bytes
 from shardstream.formats.parquet.partitions import partition_values
 from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
 from shardstream.manifest import Shard, digest
 from shardstream.schema import Column, Schema
 
+_BLOB_BYTES = 16 * 2**10
+_BLOB_SHARE = 0.9  # of the fetched bytes, all of which stay in memory for the sake of blobs left in place
 _STREAM_BATCH_BYTES = 2**20
 _STREAM_BUFFER_BYTES = 2**16
 
@@ -61,6 +63,17 @@ class OpenShard:
         self._plain = [plain[c.name] for c in schema if c.name in plain and can_copy_plain(plain[c.name][1], c)]
         names = {column.name for _, column in self._plain}
         self._parsed = [column for column in schema if column.name not in names]
+
+        self._blob = self._blob_column()
+
+    def _blob_column(self) -> Column | None:
+        """The one column that needs decoding, if it is large values of bytes that can be left where they are."""
+        if len(self._parsed) != 1 or not (self.index and self.index.written) or "compression" in self.shard.details:
+            return None
+        (column,), decoded = self._parsed, self.shard.decoded
+        least = max(_BLOB_BYTES * self.shard.records, _BLOB_SHARE * sum(decoded.get(c.name, 0) for c in self._schema))
+        wanted = column.dtype == pa.binary() and not column.shape and decoded.get(column.name, 0) >= max(least, 1)
+        return column if wanted and self.footer.schema.field(column.name).type == pa.binary() else None
 
     @property
     def nbytes(self) -> int:
@@ -165,8 +178,11 @@ class OpenShard:
         return f"{self.where(groups)}: bytes {start} to {start + len(data)}"
 
     def read(self, groups: Sequence[int], room: Mapping[str, np.ndarray] | None = None) -> Arrays:
-        """Whole row groups. With `room` for the dense columns, plain ones are copied there instead of returned."""
-        plain, parsed = (self._plain, self._parsed) if room else ([], self._schema)
+        """Whole row groups. With `room` for the dense columns, plain ones are copied there instead of returned.
+
+        Large values of bytes may then come back as list views of uint8.
+        """
+        plain, parsed = (self._plain, self._parsed) if room is not None else ([], self._schema)
         leaves = [leaf for leaf, _ in plain] + self._leaves(parsed)
         spans = [self._spans(group, leaves) for group in groups]
         ranges = merge_spans(span for found in spans for span in found)
@@ -174,6 +190,11 @@ class OpenShard:
         def attempt() -> tuple[HeldFile, Arrays]:
             buffers = [self._fetch(start, end, groups) for start, end in ranges]
             held = HeldFile(self.shard.bytes, [start for start, _ in ranges], buffers)
+            if self._blob and room is not None:
+                chunks = zip(spans, self.rows[groups].tolist(), strict=True)
+                blobs = [blobs_in_place(held.slice(*found[-1]), rows) for found, rows in chunks]
+                if all(piece is not None for piece in blobs):
+                    return held, {self._blob.name: blobs}
             return held, self._decode(held, groups, parsed) if parsed else {}
 
         held, arrays = self._store.rechecking(attempt)

@@ -24,6 +24,11 @@ def parse(data: bytes, shrink: Mapping[int, Callable[[Any], Any]]) -> Struct:
     return _struct(data, 0, 0, shrink)[0]
 
 
+def first_struct(data: bytes) -> tuple[Struct, int]:
+    """The struct that `data` starts with, and its length."""
+    return _struct(data, 0, 0)
+
+
 def list_offsets(data: bytes, field: int) -> list[int]:
     """Where a top-level list's header starts, where each of its structs does, and where it ends.
 
