@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import random
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime, timezone
 from typing import Any
@@ -16,7 +17,7 @@ import shardstream
 from shardstream.building.inference import reconcile
 from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, WORK, BuildId
 from shardstream.building.shards import SHARD_NAME
-from shardstream.errors import BuildError, DataError, SchemaError
+from shardstream.errors import BuildError, DataError, SchemaError, StoreError
 from shardstream.manifest import (
     META_DIR,
     Manifest,
@@ -129,6 +130,15 @@ def clean_up(store: Store, id: BuildId, manifest: Manifest) -> None:
 
     `manifest` holds the build, so none of those can be published any more. Receipts and pieces stay, as its record.
     """
+    try:
+        for paths in _leftovers(store, id, manifest):
+            store.delete(paths)
+    except StoreError as error:
+        warnings.warn(f"the dataset is published, but files that it does not use remain: {error}", stacklevel=2)
+
+
+def _leftovers(store: Store, id: BuildId, manifest: Manifest) -> tuple[list[str], list[str]]:
+    """Stray shards, and then the working files that show whose those are."""
     published = set(published_builds(manifest, id.key))
     used = {found[0] for entry in manifest.entries if (found := SHARD_NAME.search(entry["path"]))}
 
@@ -149,8 +159,7 @@ def clean_up(store: Store, id: BuildId, manifest: Manifest) -> None:
                 strays.append(path)
         elif final and (final.startswith(f"{PLANS}/{id.key}-{id.generation}.") or _is_taken(final, manifest)):
             scraps.append(path)
-    store.delete(strays)
-    store.delete(scraps)
+    return strays, scraps
 
 
 def _is_taken(path: str, manifest: Manifest) -> bool:

@@ -19,8 +19,8 @@ from shardstream.building.code import Code
 from shardstream.building.commit import no_records
 from shardstream.building.mixing import seeded
 from shardstream.building.plan import Draft
-from shardstream.building.sizing import Sizing, cut
-from shardstream.building.sources import plan_source
+from shardstream.building.sizing import SHUFFLED_PIECES, Sizing, cut
+from shardstream.building.sources import Piece, plan_source
 from shardstream.building.sources.objects import is_object
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.tasks import Recipe
@@ -109,12 +109,24 @@ class Input:
                 raise _overlap(out, self.name)
         if listing.schema and not recipe.transform and not declared:
             spec["output_schema"] = [replace(column, encoding="").to_json() for column in listing.schema]
-        if recipe.seed is not None:
-            pieces = [pieces[number] for number in seeded(recipe.seed, "pieces").permutation(len(pieces))]
-        weights = [piece.weight for piece in pieces]
-        tasks = cut(pieces, weights, round(sum(weights) / sizing.task_weight(sum(weights))))
+        tasks = _deal(pieces, sizing, recipe.seed)
         weights = [max(sum(piece.weight for piece in task), 1) for task in tasks]
         return Draft(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
+
+
+def _deal(pieces: Sequence[Piece], sizing: Sizing, seed: int | None) -> list[list[Piece]]:
+    order = list(range(len(pieces))) if seed is None else seeded(seed, "pieces").permutation(len(pieces)).tolist()
+    weights = [pieces[number].weight for number in order]
+    tasks = cut(order, weights, round(sum(weights) / sizing.task_weight(sum(weights))))
+    # Pieces that will be shuffled together anyway are read in the source's order, which is cheaper.
+    return [
+        [
+            pieces[number]
+            for at in range(0, len(task), SHUFFLED_PIECES)
+            for number in sorted(task[at : at + SHUFFLED_PIECES])
+        ]
+        for task in tasks
+    ]
 
 
 def _real(url: str) -> str:

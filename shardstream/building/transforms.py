@@ -8,6 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pyarrow as pa
 
 from shardstream.building.code import Code
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from shardstream.building.sources import SourceBatch
 
 Place = Callable[[int], str]
+_SINGLE = (Mapping, str, bytes, pa.RecordBatch, pa.Table)
 
 
 def set_up(code: Code) -> Callable[[Any], Any]:
@@ -92,7 +94,11 @@ class Pipeline:
             self._convert(batch.arrow() if batch.is_arrow else batch.records(), batch.place)
         elif self._batched:
             self._share = share
-            self._transform_batch(self._transform, batch.arrow(), batch.place, 0)
+            if batch.is_arrow:
+                self._transform_batch(self._transform, batch.arrow(), batch.place, 0)
+            else:
+                for start, rows in self._converted(Converter(None, raw_arrays=False), batch.records(), batch.place):
+                    self._transform_batch(self._transform, rows, batch.place, start)
         else:
             step = (share - before) / len(batch)
             for row, record in enumerate(batch.records()):
@@ -162,7 +168,15 @@ class Pipeline:
         self._convert(self._buffer.take(), lambda row: places[row]())
 
     def _convert(self, rows: pa.RecordBatch | list[dict[str, Any]], place: Place) -> None:
-        convert: Any = self._converter.from_records if isinstance(rows, list) else self._converter.from_arrow
+        for _, batch in self._converted(self._converter, rows, place):
+            self.records += len(batch)
+            self._emit(batch, self._share)
+
+    def _converted(
+        self, converter: Converter, rows: pa.RecordBatch | list[dict[str, Any]], place: Place
+    ) -> Iterator[tuple[int, pa.RecordBatch]]:
+        """The runs of `rows` between those that are rejected, each with its first row."""
+        convert: Any = converter.from_records if isinstance(rows, list) else converter.from_arrow
         spans = [(0, len(rows))]
         while spans:
             start, stop = spans.pop()
@@ -175,8 +189,7 @@ class Pipeline:
                 self._reject(error, place(bad), error.reason)
                 spans += [(bad + 1, stop), (start, bad)]
             else:
-                self.records += len(batch)
-                self._emit(batch, self._share)
+                yield start, batch
 
 
 class _Misfit(SchemaError):
@@ -185,7 +198,7 @@ class _Misfit(SchemaError):
 
 def _outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordBatch]:
     result = call()
-    many = isinstance(result, Iterable) and not isinstance(result, Mapping | str | bytes) and not arrow_batches(result)
+    many = isinstance(result, Iterable) and not isinstance(result, _SINGLE)
     for item in result if many else (result,):
         if isinstance(item, Mapping):
             yield item
@@ -193,17 +206,26 @@ def _outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordB
             yield from map(copy_batch, batches)
         elif item is not None:
             found = type(result).__name__ + f" of {type(item).__name__}" * many
-            raise _Misfit(f"the transform returned a {found}, where a dict of columns, several, or None is expected")
+            raise _Misfit(f"the transform returned {found}, where a dict of columns, several, or None is expected")
 
 
 def _batch_outputs(result: Any) -> Iterator[pa.RecordBatch]:
     for item in result if isinstance(result, Iterator | list | tuple) else (result,):
         if isinstance(item, Mapping):
-            item = pa.table(dict(item))
+            item = pa.table({name: _column(values) for name, values in item.items()})
         if (batches := arrow_batches(item)) is not None:
             yield from map(copy_batch, batches)
         elif item is not None:
             raise _Misfit(
-                f"the batch transform returned a {type(item).__name__}, where an Arrow batch or table, a dict of "
+                f"the batch transform returned {type(item).__name__}, where an Arrow batch or table, a dict of "
                 "columns, several of these, or None is expected"
             )
+
+
+def _column(values: Any) -> Any:
+    """Arrow takes only flat NumPy arrays."""
+    if isinstance(values, np.ndarray) and values.ndim > 1 and values.size:
+        return pa.FixedSizeListArray.from_arrays(
+            pa.array(_column(values.reshape(-1, *values.shape[2:]))), values.shape[1]
+        )
+    return values.tolist() if isinstance(values, np.ndarray) and values.ndim > 1 else values

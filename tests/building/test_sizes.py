@@ -80,7 +80,7 @@ def distinct_classes(labels):
 def test_shuffle_mixes_class_sorted_input_through_a_small_buffer(tmp_path, monkeypatch, shard_size):
     monkeypatch.setattr(mixing, "RUN_BYTES", 32 * KB)
     source = tmp_path / "in.parquet"
-    pq.write_table(pa.table({"n": np.arange(40_000), "label": np.arange(40_000) // 400}), source, row_group_size=20)
+    pq.write_table(pa.table({"n": np.arange(40_000), "label": np.arange(40_000) // 400}), source, row_group_size=50)
     build(source, tmp_path / "out", shuffle=True, shard_size=shard_size, task_size="200KB")
     columns = read(tmp_path / "out")
     assert sorted(columns["n"]) == list(range(40_000))

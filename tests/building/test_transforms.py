@@ -166,8 +166,8 @@ def test_schemas_that_cannot_be_joined_are_refused_before_anything_is_published(
         ("def f(r): return r", "g", UsageError, "has no 'g'. It defines: f"),
         ("def f(r) return r", "f", TransformError, "SyntaxError"),
         ("import not_installed_here\ndef f(r): return r", "f", TransformError, "not_installed_here"),
-        ("def f(r): return 3", "f", TransformError, "returned a int"),
-        ("def f(r): return (r['n'], 1)", "f", TransformError, "returned a tuple of int"),
+        ("def f(r): return 3", "f", TransformError, "returned int"),
+        ("def f(r): return (r['n'], 1)", "f", TransformError, "returned tuple of int"),
         ("class f:\n    def __init__(self, size): pass", "f", TransformError, "cannot be set up"),
     ],
 )
@@ -197,3 +197,12 @@ def test_records_that_an_object_held_when_its_task_failed_do_not_come_out_twice(
         build(source, out, transform=transform, **SMALL)
     build(source, out, transform=transform, **SMALL)
     assert read(out)["n"] == list(range(40))
+
+
+def test_a_batch_transform_can_return_numpy_columns_and_skip_a_record_with_no_arrow_form(tmp_path, out):
+    def grids(batch):
+        return {"grid": np.ones((len(batch), 2, 3), np.uint8) * batch["n"].to_numpy().astype(np.uint8)[:, None, None]}
+
+    build([{"n": 1}, {"n": "two"}, {"n": 3}], out, batch_transform=grids, max_errors=1, workers=1, task_size="1MB")
+    assert manifest_of(out).schema[0].type_text == "uint8[2,3]"
+    assert read(out)["grid"] == [[[n] * 3] * 2 for n in (1, 3)]

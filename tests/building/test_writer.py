@@ -2,8 +2,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardstream import BuildError, DataError, SchemaError, ShardWriter, UsageError, build
+from shardstream import AccessError, BuildError, DataError, SchemaError, ShardWriter, UsageError, build
 from shardstream.building import shards
+from shardstream.storage import Store
 from tests.building.helpers import manifest_of, published, read, snapshot, strays
 
 
@@ -103,3 +104,13 @@ def test_layout_options_reach_the_shards_and_a_dataset_can_be_a_source(tmp_path,
     assert (column.type_text, column.encoding) == ("int16[2,3]", "raw" if options.get("raw_arrays") else "")
     assert read(tmp_path / "out")["row"] == rows.tolist()
     assert bool(list(tmp_path.glob("out/_shardstream/text-index/*"))) == ("text_index" in options)
+
+
+def test_a_failed_clean_up_does_not_make_a_published_append_look_failed(tmp_path, monkeypatch):
+    def refused(self, paths):
+        raise AccessError("deleting is not allowed")
+
+    monkeypatch.setattr(Store, "delete", refused)
+    with pytest.warns(UserWarning, match="is published"), ShardWriter(tmp_path, append=True) as writer:
+        writer.write({"n": 1})
+    assert writer.result.version == 1
