@@ -20,6 +20,5 @@ def valid_url(tmp_path_factory):
 @pytest.fixture(scope="package")
 def on_ranks():
     """`on_ranks(world_size, function, *arguments)` calls a module's function on each rank, and lists the results."""
-    imports = ["torch._dynamo"]  # every optimizer loads it; a test module's own imports come with its function
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        yield lambda size, function, *arguments: pool.submit(fork_ranks, imports, size, function, arguments).result()
+        yield lambda size, function, *arguments: pool.submit(fork_ranks, size, function, arguments).result()

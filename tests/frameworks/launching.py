@@ -15,11 +15,21 @@ from multiprocessing.connection import wait
 from pathlib import Path
 
 import psutil
+import torch
 
 from tests.frameworks.watching import ROOT
 
 DEADLINE_SECONDS = 240
 ENVIRONMENT = {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "ACCELERATE_USE_CPU": "true"}
+# What each rank would otherwise load on its first optimizer, Lightning checkpoint or shard.
+LATE_IMPORTS = [
+    "torch._dynamo",
+    "gcsfs",
+    "s3fs",
+    "pandas",
+    "shardstream.formats.parquet",
+    "shardstream.formats.tfrecord",
+]
 
 
 def free_port() -> int:
@@ -55,15 +65,17 @@ def torchrun(world_size, *arguments, **environment) -> subprocess.CompletedProce
     return run_python("-m", "torch.distributed.run", "--nproc-per-node", world_size, *place, *arguments, **environment)
 
 
-def fork_ranks(imports, world_size, function, arguments) -> list:
+def fork_ranks(world_size, function, arguments) -> list:
     """Call `function` in forks of this process that have the variables torchrun sets, and return their results.
 
     Importing a framework takes many seconds and a fork takes none, so one quiet process does the imports for all tests.
     """
     os.environ.update(ENVIRONMENT)
     multiprocessing.set_start_method("fork", force=True)
-    for name in imports:
-        importlib.import_module(name)
+    torch.set_num_threads(1)
+    for name in LATE_IMPORTS:
+        with suppress(ModuleNotFoundError):
+            importlib.import_module(name)
     port, deadline = free_port(), time.monotonic() + DEADLINE_SECONDS
     with tempfile.TemporaryDirectory() as folder:
         ranks = [

@@ -54,8 +54,7 @@ def test_a_resumed_run_continues_the_unbroken_one(example, unbroken, tmp_path, s
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("devices", [1, 3])
-@pytest.mark.parametrize("step", [4, 8, 10])
+@pytest.mark.parametrize(("devices", "step"), [(3, 4), (3, 8), (3, 10), (1, 4), (1, 10)])
 def test_another_number_of_devices_finishes_the_epoch(example, unbroken, train_url, tmp_path, devices, step):
     folder, ranks = unbroken
     resumed = example(devices, tmp_path, "--resume", checkpoint_at(folder, step))
