@@ -217,6 +217,16 @@ def test_a_stream_resumes_and_skips(remote, stream):
         assert sorted(torch.cat([batch["n"] for batch in [*seen, *other]]).tolist()) == list(range(103))
 
 
+def test_workers_read_the_store_themselves(remote, serve, tmp_path):
+    numbered(tmp_path, [50, 50], filler_bytes=2000)
+    server = serve(tmp_path)
+    dataset = ShardedIterableDataset(server.url, batch_size=10, storage_options=server.options)
+    opening = server.bytes_sent
+    with remote(dataset, num_workers=1) as loader:
+        assert torch.cat([batch["n"] for batch in loader]).tolist() == list(range(100))
+        assert 100 * 2000 < loader.stats()["bytes"] == server.bytes_sent - opening < 1.1 * 100 * 2000
+
+
 def test_a_streams_functions_run_remotely(remote, stream):
     loader = remote(stream(), collate_fn=len, batch_transform=lambda size: (size, os.getpid()))
     sizes, pids = zip(*loader, strict=True)
