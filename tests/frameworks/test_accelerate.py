@@ -41,7 +41,7 @@ def try_every_way(url):
         outcomes["left out", dispatch, workers] = outcome(accelerator, stock)
         fast = accelerator.prepare(StreamLoader(dataset, num_workers=workers, device=accelerator.device))
         outcomes["StreamLoader", dispatch, workers] = outcome(accelerator, fast)
-    outcomes["skipped"] = outcome(accelerator, accelerator.skip_first_batches(stock, 3))
+    outcomes["skipped"] = outcome(accelerator, accelerator.skip_first_batches(DataLoader(dataset, BATCH), 3))
     for dispatch in DISPATCH:
         accelerator = accelerator_with(dispatch)
         unsplit = ShardedIterableDataset(url, batch_size=2 * BATCH, drop_last=True, rank=0, world_size=1)
