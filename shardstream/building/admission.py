@@ -21,7 +21,6 @@ from shardstream.building.plan import (
     Pages,
     Plan,
     newest_plan,
-    plan_path,
     publish_plan,
     read_plan,
 )
@@ -103,13 +102,21 @@ class Request:
             if not self.one_of_many and entry["input"] != self.draft.fingerprint:
                 raise another_dataset(self.store, manifest, ", built before the source last changed")
             return id
-        if id is None or self.store.stat(plan_path(self.key, id.generation + 1)):
+        if id is None or self._is_ours(newest_plan(self.store, self.key, id.generation)):
             return None
         if not changes and entry["input"] == self.draft.fingerprint:
             return id
         if not self.restart:
             self._check_all_new(id, entry, changes)
         return None
+
+    def _is_ours(self, plan: Plan | None) -> bool:
+        """Whether `plan` has this run's settings and input. A machine of an array job takes the input on trust."""
+        if plan is None or differences(plan.settings, self.settings):
+            return False
+        # After a failure, someone may have mended an input.
+        trusted = self.one_of_many and not self.restart and not Ledger(self.store, plan.id).failed()
+        return trusted or plan.fingerprint == self.draft.fingerprint
 
     def _check_all_new(self, id: BuildId, entry: Mapping[str, Any], changes: str) -> None:
         earlier = Pages(self.store, read_plan(self.store, id.key, id.generation))
@@ -162,16 +169,11 @@ class Request:
 
     def _resumes(self, plan: Plan) -> bool:
         """Whether to go on with an unfinished plan. False supersedes it, where that loses nothing or was asked for."""
-        ledger = Ledger(self.store, plan.id)
-        changes = differences(plan.settings, self.settings)
-        if not changes:
-            # After a failure, someone may have mended an input.
-            trusted = self.one_of_many and not self.restart and not ledger.failed()
-            if trusted or plan.fingerprint == self.draft.fingerprint:
-                return True
-        if self.restart or self.key == INDEX_KEY or not ledger.holds_records():
+        if self._is_ours(plan):
+            return True
+        if self.restart or self.key == INDEX_KEY or not Ledger(self.store, plan.id).holds_records():
             return False
-        if changes:
+        if changes := differences(plan.settings, self.settings):
             raise BuildError(
                 f"{self.store.url} holds an unfinished build with other settings: {changes}. Run it as it was to "
                 f"finish it, or {_RESTART}."

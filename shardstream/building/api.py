@@ -21,7 +21,8 @@ from shardstream.building.settings import DEFAULT_SHARD_SIZE, Layout, parse_size
 from shardstream.building.sizing import Sizing
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.tasks import BuildJob, Recipe
-from shardstream.errors import UsageError
+from shardstream.errors import StoreError, UsageError
+from shardstream.manifest import Manifest
 from shardstream.storage import Store
 
 LIGHT_BYTES = 16 * 2**20  # copying less than this takes less time than starting workers
@@ -93,6 +94,15 @@ def _transform(of_records: Any, of_batches: Any) -> Code | None:
     return None if target is None else Code.of(target)
 
 
+def _already_done(request: Request, manifest: Manifest | None) -> BuildResult | None:
+    done = request.finished(manifest)
+    if done is None or manifest is None:
+        return None
+    if not request.dry_run:
+        clean_up(request.store, done, manifest)
+    return BuildResult.of(request.store, "unchanged", manifest, done)
+
+
 @dataclass(frozen=True)
 class _Run:
     store: Store
@@ -129,12 +139,16 @@ class _Run:
             on_wait=partial(self.progress, Progress("waiting for the plan")),
         )
         manifest = newest_manifest(store)
-        if (done := request.finished(manifest)) and manifest:
-            if not dry_run:
-                clean_up(store, done, manifest)
-            return BuildResult.of(store, "unchanged", manifest, done)
+        if result := _already_done(request, manifest):
+            return result
         placement = self._workable_placement()
-        plan = request.plan(manifest)
+        try:
+            plan = request.plan(manifest)
+        except StoreError:
+            # A quicker run of the same build may have finished, and cleared away what this one was writing.
+            if result := _already_done(request, newest_manifest(store)):
+                return result
+            raise
         del request  # with the listing, which can be large
         if dry_run:
             return BuildResult.unfinished(store, plan, dry_run=True, input_format=plan.source.get("kind"))

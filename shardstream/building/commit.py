@@ -115,8 +115,13 @@ def publish(
         entry = {"version": version, "build": str(id), "time": now, "shardstream": shardstream.__version__, **facts}
         history = [*(base.history if base else ()), entry]
         manifest = Manifest.of(format, schema, shards, version=version, root=root, history=history)
-        if store.create(manifest_path(version), encode_manifest(manifest)):
-            return manifest
+        try:
+            if store.create(manifest_path(version), encode_manifest(manifest)):
+                return manifest
+        except StoreError:
+            # The write may have gone through, or whoever won this version has cleared away our temporary file.
+            if store.stat(manifest_path(version)) is None:
+                raise
         time.sleep(random.SystemRandom().uniform(0, 0.05))
     raise BuildError(f"{store.url}: other builds kept publishing for {COMMIT_SECONDS} s. Run the same command again.")
 

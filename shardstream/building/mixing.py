@@ -18,8 +18,8 @@ import pyarrow as pa
 from shardstream.building.spills import from_stream, to_stream
 from shardstream.errors import StoreError
 
-RUN_BYTES = 32 * 2**20
-SLICES = 64  # of a run; also the most runs that are mixed together
+RUN_BYTES = 16 * 2**20
+SLICES = 128  # of a run; also the most runs that are mixed together
 BATCH_BYTES = 2**21
 
 

@@ -13,7 +13,7 @@ from shardstream.errors import SchemaError
 from shardstream.schema import MAX_NESTING
 
 BATCH_RECORDS = 4096
-BATCH_BYTES = 2**21
+BATCH_BYTES = 2**20
 
 _SCALARS = frozenset({int, float, bool, type(None), *(np.dtype(code).type for code in "?bhilqBHILQefd")})
 

@@ -21,7 +21,7 @@ from shardstream.formats import Writer, get_format
 from shardstream.manifest import Shard
 from shardstream.storage import Store
 
-HELD_BYTES = 8 * 2**20  # of records, held back to settle the schema and guess the output's size
+HELD_BYTES = 4 * 2**20  # of records, held back to settle the schema and guess the output's size
 HELD_BATCHES = 1024
 TRIAL_BYTES = 2**18
 OVERSHOOT = 0.25  # a shard may pass its size by this share, to take in a remainder
@@ -107,6 +107,8 @@ class ShardSink:
             self._paths.append(self._to.spill_path(len(self.spills)))
             shard_bytes = math.ceil((self._received - self._passed) * self._ratio)
             self.spills.append(write_spill(self._to.store, self._paths[-1], batches, shard_bytes))
+            batches.clear()
+            pa.default_memory_pool().release_unused()  # the pool would keep these large buffers beside the next ones
         else:
             for batch in batches:
                 self._write_batch(batch)

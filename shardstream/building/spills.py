@@ -13,11 +13,15 @@ from shardstream.storage import Store
 
 
 def to_stream(batches: Sequence[pa.RecordBatch]) -> pa.Buffer:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batches[0].schema) as writer:
-        for batch in batches:
-            writer.write_batch(batch)
-    return sink.getvalue()
+    def write(sink: pa.NativeFile) -> None:
+        with pa.ipc.new_stream(sink, batches[0].schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+
+    write(counter := pa.MockOutputStream())  # a buffer that grows as it is written takes several times the memory
+    buffer = pa.allocate_buffer(counter.size())
+    write(pa.FixedSizeBufferWriter(buffer))
+    return buffer
 
 
 def from_stream(data: bytes) -> list[pa.RecordBatch]:
@@ -29,8 +33,9 @@ def _checksum(data: bytes | memoryview) -> str:
 
 
 def write_spill(store: Store, path: str, batches: Sequence[pa.RecordBatch], shard_bytes: int) -> Spill:
-    data = to_stream(batches).to_pybytes()
-    store.create(path, data)
+    data = memoryview(to_stream(batches)).cast("B")
+    with store.write(path) as sink:
+        sink.write(data)
     return Spill(path, len(data), _checksum(data), sum(map(len, batches)), shard_bytes)
 
 

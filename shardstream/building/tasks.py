@@ -146,6 +146,7 @@ class BuildJob:
         for batch in self._source.read(pieces, pipeline.skip):
             done += batch.weight
             pipeline.feed(batch, min(done / task.weight, 1.0))
+            del batch  # or it would stay in memory while the next is read
         pipeline.finish()
         return pipeline
 

@@ -1,5 +1,6 @@
 """Racing planners, attempts, committers and appends, on stores that honour create-only writes."""
 
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -164,3 +165,20 @@ def test_a_planner_that_died_is_taken_over(tmp_path, monkeypatch):
     assert stages[0] == "waiting for the plan"
     assert read(out)["n"] == list(range(20))
     assert not strays(out)
+
+
+@pytest.mark.parametrize("point", ["/plans/", "/manifest-000002"])
+def test_a_loser_whose_temporary_file_the_winner_cleared_away_carries_on(tmp_path, monkeypatch, point):
+    out, link, source = tmp_path / "out", os.link, numbers(tmp_path / "b.jsonl", 5, first=5)
+    build(numbers(tmp_path / "a.jsonl", 5), out)
+
+    def overtaken(temporary, path):
+        if point in path:
+            monkeypatch.undo()
+            build(source if point == "/plans/" else [{"n": 10}], out, append=True)
+            assert not os.path.exists(temporary)
+        link(temporary, path)
+
+    monkeypatch.setattr(os, "link", overtaken)
+    build(source, out, append=True)
+    assert sorted(read(out)["n"]) == list(range(10 if point == "/plans/" else 11))

@@ -241,3 +241,11 @@ def test_damage_to_a_builds_own_files_is_named(source, out, pattern):
     with pytest.raises(DamagedError, match=path.name):
         build(source, out, **SMALL)
     assert not published(out)
+
+
+def test_a_failed_second_append_of_a_source_does_not_hide_the_first(source, out):
+    build(source, out, append=True, **SMALL)
+    with pytest.raises(TransformError):
+        build(source, out, append=True, restart=True, transform=lambda record: 1 / 0, **SMALL)
+    assert build(source, out, append=True, **SMALL).state == "unchanged"
+    assert build(source, out, append=True, restart=True, transform=same, **SMALL).records == 120
