@@ -1,9 +1,11 @@
 """Starting ranks, with a deadline, and leaving none behind."""
 
+import faulthandler
 import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -89,11 +91,13 @@ def fork_ranks(world_size, function, arguments) -> list:
                 break
             wait([rank.sentinel for rank in running], 1)
         for rank in running:
+            os.kill(rank.pid, signal.SIGUSR1)  # it writes down where it is
+            wait([rank.sentinel], 0.5)
             kill_tree(rank.pid)
             rank.join()
         if any(codes := [rank.exitcode for rank in ranks]):
             errors = "\n".join(path.read_text() for path in Path(folder).glob("*.error"))
-            raise AssertionError(f"the ranks ended with {codes}\n{errors or 'None raised: they hung or were killed.'}")
+            raise AssertionError(f"the ranks ended with {codes}\n{errors}")
         return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(world_size)]
 
 
@@ -103,8 +107,10 @@ def _be_rank(rank, world_size, port, folder, function, arguments):
         numbers = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world_size, "LOCAL_WORLD_SIZE": world_size}
         os.environ.update({name: str(number) for name, number in numbers.items()})
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    errors = os.open(f"{rank}.error", os.O_WRONLY | os.O_CREAT)  # left open: a rank can hang while it exits too
+    faulthandler.register(signal.SIGUSR1, errors)
     try:
         Path(folder, str(rank)).write_bytes(pickle.dumps(function(*arguments)))
     except BaseException:
-        Path(folder, f"{rank}.error").write_text(f"rank {rank}: {traceback.format_exc()}")
+        os.write(errors, f"rank {rank}: {traceback.format_exc()}".encode())
         sys.exit(1)

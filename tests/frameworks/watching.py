@@ -23,6 +23,8 @@ BATCH = 16  # as in the examples
 TRAIN_SHARDS, VALID_SHARDS = [10, 10, 10, 271], [1, 64]
 TRAIN, VALID = sum(TRAIN_SHARDS), sum(VALID_SHARDS)  # on two ranks: 10 steps and 3, each with one pad
 _SCALE = 1024
+# A rank can hang inside torch when DDP, being freed, holds the last reference to a gloo group. So it never does here.
+_groups = set()
 
 
 def write_labelled(folder, sizes, format) -> str:
@@ -61,6 +63,8 @@ def watch(folder, die_at=None):
         nonlocal steps
         if not isinstance(module, torch.nn.Linear):
             return
+        if dist.is_initialized():
+            _groups.add(dist.group.WORLD)
         if training := torch.is_grad_enabled():
             if steps == die_at:
                 os.kill(os.getpid(), signal.SIGKILL)
