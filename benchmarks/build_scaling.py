@@ -67,7 +67,7 @@ def memory(folder: Path, megabytes: int = 200) -> dict[str, float]:
     return figures | {f"{name}_ratio": figures[f"{name}_10x_mb"] / figures[f"{name}_1x_mb"] for name in cases}
 
 
-def workers(folder: Path, records: int = 4000, rounds: int = 3) -> dict[str, float]:
+def workers(folder: Path, records: int = 8000, rounds: int = 3) -> dict[str, float]:
     source = folder / "numbers.jsonl"
     source.write_text("".join(f'{{"n": {n}}}\n' for n in range(records)))
     arguments = {"source": str(source), "transform": f"{folder}/transforms.py:heavy"}
