@@ -126,7 +126,9 @@ def _flatten_raw(array: pa.Array, column: Column) -> tuple[np.ndarray, np.ndarra
     dtype = np.dtype(column.encoding.partition("raw:")[2] or column.numpy).newbyteorder("<")
     data, offsets = byte_spans(array)
     lengths = np.diff(offsets)
-    shapes = _shapes_from_counts(lengths // dtype.itemsize, column) if stated is None else stated.copy()
+    if stated is None and column.shape.count(None) > 1:
+        raise _misfit(column, "plain bytes, which tell the size of one dimension at most")
+    shapes = shapes_from_counts(lengths // dtype.itemsize, column.shape) if stated is None else stated.copy()
     wrong = (shapes.prod(axis=1, dtype=float) * dtype.itemsize != lengths) | (shapes < 0).any(axis=1)
     if wrong.any():
         raise _misfit(column, f"a value of {lengths[wrong][0]} bytes")
@@ -135,17 +137,45 @@ def _flatten_raw(array: pa.Array, column: Column) -> tuple[np.ndarray, np.ndarra
             shapes[(shapes[:, :depth] == 0).any(axis=1), depth] = size
     check_shapes(shapes, column)
     items = data != 0 if dtype.kind == "b" else data.view(dtype)
-    return items if items.dtype == column.numpy else _numbers(pa.array(items), column), shapes
+    return exact_numbers(items, column), shapes
 
 
-def _shapes_from_counts(counts: np.ndarray, column: Column) -> np.ndarray:
-    if column.shape.count(None) > 1:
-        raise _misfit(column, "plain bytes, which tell the size of one dimension at most")
-    shapes = np.tile(np.array([size or 0 for size in column.shape], np.int64), (len(counts), 1))
-    if None in column.shape:
-        known = math.prod(size for size in column.shape if size is not None)
-        shapes[:, column.shape.index(None)] = counts // max(known, 1)
+def shapes_from_counts(counts: np.ndarray, shape: tuple[int | None, ...]) -> np.ndarray:
+    """A row for each count, with the first free size of `shape` worked out. The caller checks their products."""
+    shapes = np.tile(np.array([size or 0 for size in shape], np.int64), (len(counts), 1))
+    if None in shape:
+        shapes[:, shape.index(None)] = counts // max(1, math.prod(size for size in shape if size is not None))
     return shapes
+
+
+def to_lists(items: pa.Array, counts: np.ndarray) -> pa.Array:
+    """Lists of the given lengths, and a null for each -1."""
+    offsets = np.append(0, np.maximum(counts, 0).cumsum())
+    return pa.LargeListArray.from_arrays(offsets, items, mask=pa.array(counts < 0) if (counts < 0).any() else None)
+
+
+def to_arrays(items: pa.Array, shapes: np.ndarray, absent: np.ndarray) -> pa.Array:
+    """The inverse of `measure`. `shapes` has no row for the records that are `absent`, which become nulls."""
+    for depth in reversed(range(shapes.shape[1])):
+        items = to_lists(items, np.repeat(shapes[:, depth], shapes[:, :depth].prod(axis=1)))
+    return items.take(pa.array((~absent).cumsum() - 1, mask=absent)) if absent.any() else items
+
+
+def exact_numbers(numbers: np.ndarray, column: Column) -> np.ndarray:
+    """`numbers` in the column's type, if that neither rounds nor wraps any of them."""
+    if column.numpy is None or column.numpy == numbers.dtype:
+        return numbers
+    if np.can_cast(numbers.dtype, column.numpy) and (numbers.dtype.kind == "f") == (column.numpy.kind == "f"):
+        return numbers.astype(column.numpy)
+    with np.errstate(all="ignore"):
+        cast = numbers.astype(column.numpy)
+        same = (cast.astype(numbers.dtype) == numbers) & ((cast < 0) == (numbers < 0))
+        for floats, integers in ((cast, numbers), (numbers, cast)):  # a cast may saturate and so come back equal
+            if floats.dtype.kind == "f" and integers.dtype.kind in "iu":
+                same &= np.isfinite(floats) & (floats < np.float64(np.iinfo(integers.dtype).max + 1))
+    if not (same := same | (np.isnan(cast) & np.isnan(numbers))).all():
+        raise _misfit(column, f"{numbers[~same][0]}, which that type cannot hold exactly")
+    return cast
 
 
 def check_shapes(shapes: np.ndarray, column: Column) -> None:

@@ -107,7 +107,7 @@ def test_narrower_shards_are_widened(tmp_path, stored, values, wanted, expected)
         ("int32[?]", [[1, None]], "int32[?]", "a null"),
         ("int64", [1, None], "int64", "a null"),
         ("string[?]", [["a"]], "string[2]", r"shape \[1\]"),
-        ("int64", [2**53 + 1], "float64", "without loss"),
+        ("int64", [2**53 + 1], "float64", "cannot hold exactly"),
         ("int64", [300], "uint8", "without loss"),
         ("bytes", [b"12345"], "int32[?]", "5 bytes"),
         ("bytes", [b"\xff"], "string", "without loss"),
@@ -123,16 +123,16 @@ def test_columns_by_name_and_type(tmp_path):
     write_dataset(tmp_path, "parquet", [[batch]], schema)
     assert list(read(tmp_path, ["text", "int8"])) == ["text", "int8"]
     wanted = {"int8": "int", "float32": "float", "text": "byte", "vector": "int64[2]", "blob": None, "raw": "bytes"}
-    wanted |= {"uint16": "int32", "raw_matrix": "int8", "small": "int", "mask": "uint8[3]", "raw_ragged": "float64"}
+    wanted |= {"uint16": "int32", "raw_matrix": "int8", "small": "int", "mask": "uint8[3]", "raw_ragged": "float64?"}
     assert exactly(read(tmp_path, wanted)) == exactly(
         {name: expected[name] for name in wanted}
         | {"text": ["é\0".encode(), None, b""], "vector": expected["vector"].astype("i8")}
-        | {name: expected[name].astype(dtype) for name, dtype in [("int8", "i8"), ("uint16", "i4"), ("small", "i8")]}
+        | {name: expected[name].astype(dtype) for name, dtype in [("uint16", "i4")]}
         | {"raw_matrix": expected["raw_matrix"].astype("i1"), "mask": expected["mask"].astype("u1")}
         | {"raw_ragged": [np.array([1.5]), None, np.array([])]}
         | {"raw": [row.tobytes() for row in expected["raw"]]}
     )
-    for columns in (["absent"], {"float32": "int"}, {"text": "int64"}, {"vector": "int32[1,2]"}, {"int8": "nonsense"}):
+    for columns in (["absent"], {"float32": "int"}, {"text": "int64"}, {"vector": "int32[?,?]"}, {"int8": "nonsense"}):
         with pytest.raises(UsageError, match=next(iter(columns))):
             read(tmp_path, columns)
 

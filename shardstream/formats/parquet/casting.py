@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
 from shardstream.errors import SchemaError
+from shardstream.formats.values import exact_numbers, measure, shapes_from_counts, to_arrays
 from shardstream.schema import Column, dtype_text, is_list, plain_type
 
 _JULIAN_EPOCH_DAYS = 2_440_588
@@ -16,15 +18,55 @@ _DAY_SECONDS = 86_400
 
 def conform(array: pa.Array, column: Column) -> pa.Array:
     """`array` as `column.arrow`. Raw bytes are left for `to_values`, which also checks shapes."""
+    if array.null_count and not column.nullable:
+        raise SchemaError(f"column {column.name!r} is {column.type_text}, but it holds a null")
     if column.numpy is not None and column.shape and (pa.types.is_struct(array.type) or _is_bytes(array.type)):
-        return array
+        return _raw_in_shape(array, column)
     try:
-        return cast_exactly(array, column.arrow)
+        return cast_exactly(array if column.numpy is None else _numbers_in_shape(array, column), column.arrow)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, pa.ArrowTypeError) as error:
         raise SchemaError(
             f"column {column.name!r} is stored as {dtype_text(array.type)}, and cannot be read as {column.type_text} "
             f"without loss ({error})"
         ) from error
+
+
+def _raw_in_shape(array: pa.Array, column: Column) -> pa.Array:
+    """A stored shape with another number of dimensions than the column has is dropped, which leaves the bytes."""
+    if not pa.types.is_struct(array.type) or array.type.names != ["data", "shape"]:
+        return array
+    data, shapes = array.flatten()
+    stated = shapes.drop_null()
+    return data if len(stated) and len(stated[0]) != len(column.shape) else array
+
+
+def _numbers_in_shape(array: pa.Array, column: Column) -> pa.Array:
+    """Do what Arrow's cast cannot: change the number of dimensions, and notice each number that would be rounded."""
+    if tensor_shape(array.type):
+        array = _storage(array)
+    item, rank = plain_type(array.type), 0
+    while is_list(item):
+        item, rank = item.value_type, rank + 1
+    stored = Column(column.name, item, (None,) * rank)
+    if stored.numpy is None or (rank == len(column.shape) and _arrow_checks(item, column.dtype)):
+        return array
+    array = cast_exactly(array, stored.arrow)
+    items, shapes = measure(array.drop_null(), replace(column, shape=stored.shape))
+    if items.null_count:
+        raise SchemaError(f"column {column.name!r} is {column.type_text}, but it holds a null")
+    if rank != len(column.shape):
+        counts = shapes.prod(axis=1)
+        shapes = shapes_from_counts(counts, column.shape)
+        if (wrong := shapes.prod(axis=1) != counts).any():
+            raise SchemaError(f"column {column.name!r} is {column.type_text}, but it holds {counts[wrong][0]} values")
+    numbers = pa.array(exact_numbers(items.to_numpy(zero_copy_only=False), column))
+    return to_arrays(numbers, shapes, array.is_null().to_numpy(zero_copy_only=False))
+
+
+def _arrow_checks(stored: pa.DataType, wanted: pa.DataType) -> bool:
+    if pa.types.is_floating(stored) and pa.types.is_floating(wanted):
+        return stored.bit_width <= wanted.bit_width
+    return stored == wanted or (pa.types.is_integer(stored) and pa.types.is_integer(wanted))
 
 
 def _is_bytes(dtype: pa.DataType) -> bool:

@@ -31,19 +31,21 @@ def _retyped(stored: Column, text: str | None) -> Column:
         item, shape = item.value_type, (*shape, None)
     wanted = parse_column(stored.name, text)
     fits = True
-    if text in ("byte", "int", "float"):  # the `tfrecord` package's words, which say nothing of nulls
-        fits = text != "float" or not pa.types.is_integer(item)
-        dtype = pa.float32() if text == "float" and item != pa.float64() else wanted.dtype
+    if text in ("byte", "int", "float"):  # the `tfrecord` package's words, which keep the width and the nulls
+        own = {"int": pa.types.is_integer(item), "float": pa.types.is_floating(item)}.get(text, False)
+        fits = own or text == "byte" or pa.types.is_null(item) or (text == "int" and item == pa.bool_())
+        dtype = item if own else pa.float32() if text == "float" else wanted.dtype
         wanted = replace(wanted, dtype=dtype, nullable=stored.nullable)
     if item == pa.binary() and not shape and wanted.numpy is not None and wanted.shape:
         return replace(wanted, encoding="raw")
     if stored.encoding == "raw" and len(shape) == 1 and wanted.dtype == pa.binary() and not wanted.shape:
         return wanted
     if not wanted.shape:
-        wanted = replace(wanted, shape=shape, nullable=wanted.nullable or (bool(shape) and stored.nullable))
+        wanted = replace(wanted, shape=shape)
     if stored.encoding == "raw":
         wanted = replace(wanted, encoding="raw" if wanted.dtype == item else f"raw:{dtype_text(item)}")
-    if fits and len(wanted.shape) == len(shape) and _convertible(item, wanted.dtype):
+    reshapable = wanted.numpy is not None and wanted.shape.count(None) <= 1
+    if fits and (reshapable or len(wanted.shape) == len(shape)) and _convertible(item, wanted.dtype):
         return wanted
     raise UsageError(
         f"column {stored.name!r} is {stored.type_text}, and cannot be read as {text!r}. "
@@ -55,9 +57,7 @@ def _convertible(stored: pa.DataType, wanted: pa.DataType) -> bool:
     types = pa.types
     if stored == wanted or types.is_null(stored):
         return True
-    if types.is_integer(wanted):
-        return types.is_integer(stored) or types.is_boolean(stored)
-    if types.is_floating(wanted):
-        return types.is_floating(stored) or (types.is_integer(stored) and not types.is_float16(wanted))
+    if all(Column("", dtype).numpy is not None for dtype in (stored, wanted)):
+        return True
     kinds = (types.is_timestamp, types.is_duration, types.is_decimal, lambda dtype: dtype in (pa.string(), pa.binary()))
     return any(kind(stored) and kind(wanted) for kind in kinds)

@@ -16,7 +16,7 @@ from shardstream.errors import SchemaError
 from shardstream.formats.tfrecord import layout
 from shardstream.formats.tfrecord.codec import MAX_RECORD_BYTES, Kind, Ragged, Section, Slot
 from shardstream.formats.tfrecord.json_values import from_json
-from shardstream.formats.values import not_utf8, to_values
+from shardstream.formats.values import exact_numbers, not_utf8, shapes_from_counts, to_arrays, to_lists, to_values
 from shardstream.schema import Column
 
 MAX_EMPTY_LISTS = 2**20  # in one array; they take no room in a record, so their number needs a limit of its own
@@ -106,8 +106,7 @@ class ColumnReader:
                 raise self.misfit(f"a value of {counts[odd > 0][0]} bytes")
             counts = counts // self.dtype.itemsize
         shapes = self._shapes_from_counts(counts) if shape is None else self._stated_shapes(shape, counts)
-        array = _nested(self._items(values), shapes)
-        return self._delivered(array.take(pa.array((~absent).cumsum() - 1, mask=absent)) if absent.any() else array)
+        return self._delivered(to_arrays(self._items(values), shapes, absent))
 
     def _items(self, values: Any) -> pa.Array:
         if pa.types.is_null(self._element):
@@ -120,30 +119,16 @@ class ColumnReader:
         return items.view(self._element) if layout.is_time(self._element) and self.wanted.numpy is None else items
 
     def _exactly(self, numbers: np.ndarray) -> np.ndarray:
-        target = self.wanted.numpy
         if self._kind == Kind.RAW and numbers.dtype == bool and (numbers.view(np.uint8) > 1).any():
             raise self.misfit("a byte that is neither 0 nor 1")
-        if target is None or target == numbers.dtype:
-            return numbers
-        with np.errstate(all="ignore"):
-            cast = numbers.astype(target)
-            same = (cast.astype(numbers.dtype) == numbers) & ((cast < 0) == (numbers < 0))
-            for floats, integers in ((cast, numbers), (numbers, cast)):  # a cast may saturate and so come back equal
-                if floats.dtype.kind == "f" and integers.dtype.kind in "iu":
-                    same &= np.isfinite(floats) & (floats < np.float64(np.iinfo(integers.dtype).max + 1))
-        if not (same := same | (np.isnan(cast) & np.isnan(numbers))).all():
-            raise self.misfit(f"{numbers[~same][0]}, which that type cannot hold exactly")
-        return cast
+        return exact_numbers(numbers, self.wanted)
 
     def _check_counts(self, counts: np.ndarray, expected: int | np.ndarray) -> None:
         if (wrong := counts != expected).any():
             raise self.misfit(f"a list of {counts[wrong][0]} values")
 
     def _shapes_from_counts(self, counts: np.ndarray) -> np.ndarray:
-        shape = self.stored.shape if _is_nested(self.wanted) else self.wanted.shape
-        shapes = np.tile(np.array([size or 0 for size in shape], np.int64), (len(counts), 1))
-        if None in shape:
-            shapes[:, shape.index(None)] = counts // max(1, math.prod(size for size in shape if size is not None))
+        shapes = shapes_from_counts(counts, self.stored.shape if _is_nested(self.wanted) else self.wanted.shape)
         self._check_counts(counts, shapes.prod(axis=1))
         return shapes
 
@@ -168,10 +153,10 @@ class ColumnReader:
     def _sequences(self, items: pa.Array, counts: np.ndarray, steps: np.ndarray) -> pa.Array:
         if len(self.wanted.shape) == 1:
             self._check_counts(np.maximum(steps, 0), 1)
-            return _lists(items, counts)
+            return to_lists(items, counts)
         for size in self.wanted.shape[1:]:
             self._check_counts(steps, np.maximum(steps, 0) if size is None else size)
-        return _lists(_lists(items, steps), counts)
+        return to_lists(to_lists(items, steps), counts)
 
     def _delivered(self, array: pa.Array) -> Any:
         if _is_nested(self.wanted) and not self._json:
@@ -184,15 +169,3 @@ class ColumnReader:
 
 def _is_nested(column: Column) -> bool:
     return pa.types.is_nested(column.dtype)
-
-
-def _lists(items: pa.Array, counts: np.ndarray) -> pa.Array:
-    """Lists of the given lengths, and a null for each -1."""
-    offsets = np.append(0, np.maximum(counts, 0).cumsum())
-    return pa.LargeListArray.from_arrays(offsets, items, mask=pa.array(counts < 0) if (counts < 0).any() else None)
-
-
-def _nested(items: pa.Array, shapes: np.ndarray) -> pa.Array:
-    for depth in reversed(range(shapes.shape[1])):
-        items = _lists(items, np.repeat(shapes[:, depth], shapes[:, :depth].prod(axis=1)))
-    return items
