@@ -9,10 +9,15 @@ from itertools import count
 from benchmarks.contender import Epoch, Job, needs
 from benchmarks.workloads import WORKLOADS
 
-_READING = ("shardstream.training.loader", "shardstream.formats.tfrecord", "shardstream.formats.parquet", "fsspec")
+_READING = (
+    "shardstream.training.loader",
+    "shardstream.formats.tfrecord.reading",
+    "shardstream.formats.parquet",
+    "fsspec",
+)
 
 
-@needs(*_READING, "pyarrow.compute", "aiohttp")
+@needs(*_READING, "pyarrow.compute", "pandas", "fsspec.implementations.http")
 def stream_loader(job: Job) -> Epoch:
     from shardstream import ShardedIterableDataset, StreamLoader
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
     from shardstream.catalog import Catalog
+    from shardstream.formats.memory import Allocate
     from shardstream.manifest import Shard
     from shardstream.schema import Schema
     from shardstream.storage import Entry, Store
@@ -52,8 +53,11 @@ class Window(Protocol):
 class Reader(Protocol):
     """One consumer's access to a dataset, with its bounded caches of indexes and footers. It starts no thread."""
 
-    def window(self, blocks: Sequence[Block], order: np.ndarray) -> Window:
-        """`order` (int64) counts through the blocks' records laid end to end. It may skip and repeat records."""
+    def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = ...) -> Window:
+        """`order` (int64) counts through the blocks' records laid end to end. It may skip and repeat records.
+
+        `allocate` is for what lives as long as the window.
+        """
 
     def close(self) -> None: ...
 

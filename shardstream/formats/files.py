@@ -22,6 +22,7 @@ from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, DataError, UsageError
 from shardstream.formats import Block, Columns, Description, Selection
 from shardstream.formats.caching import SharedCache
+from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import Manifest, Shard, digest
 from shardstream.schema import Column, Schema, parse_column, pick
@@ -161,7 +162,7 @@ class _Reader:
         )
         return page.entries(block.start, block.stop)
 
-    def window(self, blocks: Sequence[Block], order: np.ndarray) -> _Window:
+    def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = from_heap) -> _Window:
         return _Window(self, blocks, order)
 
     def close(self) -> None:

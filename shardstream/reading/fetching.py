@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from shardstream.formats import Block, Columns, Reader, Window, get_format
+from shardstream.formats.memory import Arena
 from shardstream.order.arrays import holder, ranges
 from shardstream.order.plan import Visit
 from shardstream.order.runs import Spans
@@ -59,6 +60,8 @@ class Fetcher:
     def __init__(self, stream: Stream, scope: Scope) -> None:
         self._stream, self._scope = stream, scope
         self._pool = Pool(scope, max(catalog.data.concurrency for catalog in stream.catalogs))
+        self._arena = Arena(stream.settings.window_bytes)
+        scope.after_close(self._arena.close)
         self._sources: dict[int, tuple[BlockFinder, Reader]] = {}
         self._stores: list[Store] = []
 
@@ -76,11 +79,15 @@ class Fetcher:
             blocks[source], places[owners == source] = finder.find(own.firsts - self._stream.edges[source], own.counts)
         order = ranges(places, visit.blocks.counts)[visit.order]
         sources = np.repeat(owners, visit.blocks.counts)[visit.order] if len(blocks) > 1 else None
+        room = self._arena.room()
         windows = {
-            source: self._open(source)[1].window(own_blocks, order if sources is None else order[sources == source])
+            source: self._open(source)[1].window(
+                own_blocks, order if sources is None else order[sources == source], room
+            )
             for source, own_blocks in blocks.items()
         }
-        self._pool.run_all(partial(windows[s].fetch, number) for s in blocks for number in range(len(blocks[s])))
+        jobs = [partial(windows[s].fetch, number) for s in blocks for number in range(len(blocks[s]))]
+        self._pool.run_all(jobs)
         for window in windows.values():
             window.seal()
         return Loaded(self._stream, visit, windows, sources)

@@ -23,12 +23,15 @@ class Lane:
     At most two windows are in memory. `ahead` chunks wait decoded, each of at least one batch.
     """
 
-    def __init__(self, stream: Stream, plan: Plan, rank: int, worker: int, scope: Scope, ahead: int = 4) -> None:
-        self._plan, self._scope, self._ahead = plan, scope, ahead
+    def __init__(self, stream: Stream, plan: Plan, rank: int, worker: int, scope: Scope, ahead: int = 2) -> None:
+        self._plan, self._scope = plan, scope
         self._chunk_bytes = min(CHUNK_BYTES, stream.settings.window_bytes // 16)
         self._visits = plan.visits(rank, worker)
-        self._fetcher = Fetcher(stream, scope)
-        self._loading, self._decoding = Pool(scope, 1), Pool(scope, DECODING_THREADS)
+        # First to start and last to end: glibc then gives each pass's decoders the heaps that the last pass's had,
+        # instead of filling another with freed batches.
+        scope.after_close((outer := Scope(scope.timeout)).close)
+        self._decoding = Pool(outer, DECODING_THREADS, eager=True)
+        self._fetcher, self._loading = Fetcher(stream, scope), Pool(scope, 1)
         self._futures = scope.background(self._schedule(), ahead)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -44,12 +47,14 @@ class Lane:
         while (current := self._scope.result(upcoming)) is not None:
             upcoming = self._loading.submit(self._load_next)
             loaded, step = current
-            recent: deque[Future[Chunk]] = deque(maxlen=self._ahead)
+            recent: deque[Future[Chunk]] = deque()
             # Chunks end where batches do, so only a batch that straddles two windows is ever copied together.
             start, stop = 0, -yielded % batch_size or step
             while start < loaded.size:
                 recent.append(self._decoding.submit(partial(loaded.take, start, min(stop, loaded.size))))
                 yield recent[-1]
+                while recent and recent[0].done():
+                    recent.popleft()
                 start, stop = stop, stop + step
             yielded += loaded.size
             del current, loaded

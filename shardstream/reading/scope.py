@@ -84,7 +84,7 @@ class Scope:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
         while self._releasers:
-            self._releasers.pop()()
+            self._releasers.pop(0)()
 
     def result(self, future: Future[T]) -> T:
         try:
@@ -141,17 +141,17 @@ class Pool:
     ThreadPoolExecutor would do, but that the interpreter waits for all its queued work before it exits.
     """
 
-    def __init__(self, scope: Scope, size: int) -> None:
+    def __init__(self, scope: Scope, size: int, *, eager: bool = False) -> None:
         self._scope, self._size, self._started = scope, size, 0
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         scope.on_close(self._stop)
+        for _ in range(size * eager):
+            self._grow()
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
-        if self._started < self._size:
-            self._started += 1
-            self._scope.spawn(self._work)
+        self._grow()
         with self._lock:
             if self._scope.closed:
                 raise Closed
@@ -177,6 +177,11 @@ class Pool:
 
         for future in [self.submit(drain) for _ in range(min(self._size, len(pending)))]:
             self._scope.result(future)
+
+    def _grow(self) -> None:
+        if self._started < self._size:
+            self._started += 1
+            self._scope.spawn(self._work)
 
     def _stop(self) -> None:
         with self._lock:

@@ -82,7 +82,7 @@ class StreamLoader:
             raise UsageError(f"timeout must be a number of seconds, not {timeout!r}.")
         self.dataset = dataset
         self.num_workers = whole_number("num_workers", num_workers)
-        self._depth = whole_number("prefetch_factor", 4 if prefetch_factor is None else prefetch_factor, 1)
+        self._depth = whole_number("prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, 1)
         self._persistent = persistent_workers
         self._context = multiprocessing_context
         get_context(multiprocessing_context)

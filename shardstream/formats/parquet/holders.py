@@ -12,11 +12,11 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from shardstream.formats.memory import Allocate
 from shardstream.formats.values import byte_spans, check_shapes, dense_view, flatten, measure, not_utf8, to_values
 from shardstream.schema import Column, is_list
 
 _NARROW_BYTES = 32  # a smaller record wastes most of the cache line that fetching it from memory costs
-_POOLED_BYTES = 2**16
 _JOINED_BYTES = 2**20, 256 * 2**20  # the least and the most that small pieces are joined into
 _JOINED_PIECES = 8
 
@@ -29,31 +29,27 @@ class Holder(Protocol):
     def take(self, start: int, stop: int) -> Any: ...
 
 
-def make_holder(column: Column, records: int, order: np.ndarray) -> Holder:
+def make_holder(column: Column, records: int, order: np.ndarray, allocate: Allocate) -> Holder:
     if column.dense:
-        return DenseHolder(column, records, order)
+        return DenseHolder(column, records, order, allocate)
     if column.shape == (None,) and column.numpy is not None:
-        return SliceHolder(column, records, order)
+        return SliceHolder(column, records, order, allocate)
     if not column.shape and column.dtype in (pa.binary(), pa.string()):
-        return SliceHolder(column, records, order)
+        return SliceHolder(column, records, order, allocate)
     return ArrowHolder(column, order)
 
 
-def _allocate(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    """Arrow's pool reuses its pages. NumPy would map fresh ones for each large array, and fault on every one."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    if size < _POOLED_BYTES:
-        return np.empty(shape, dtype)
-    return np.frombuffer(pa.allocate_buffer(size), dtype).reshape(shape)
+def _array(allocate: Allocate, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    return allocate(math.prod(shape) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
 
 
 class DenseHolder:
     """One array. A narrow column is put in order once, while it fits the cache; wide rows are gathered when taken."""
 
-    def __init__(self, column: Column, records: int, order: np.ndarray) -> None:
+    def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
         self._column = column
         self._order: np.ndarray | None = order
-        self.data = _allocate((records, *(size or 0 for size in column.shape)), column.numpy)
+        self.data = _array(allocate, (records, *(size or 0 for size in column.shape)), column.numpy)
 
     def put(self, at: int, array: pa.Array) -> None:
         self.data[at : at + len(array)] = dense_view(array, self._column)
@@ -64,8 +60,7 @@ class DenseHolder:
         if order is None or self.data[:1].nbytes > _NARROW_BYTES or 8 * len(order) <= len(self.data):
             return
         # Copying reads memory in sequence and leaves the column in the cache, which more than pays for itself.
-        cached = _allocate(self.data.shape, self.data.dtype)
-        cached[:] = self.data
+        cached = self.data.copy()
         out = self.data[: len(order)] if len(order) <= len(cached) else None
         self.data, self._order = _gather(cached, order, out), None
 
@@ -74,19 +69,20 @@ class DenseHolder:
 
 
 def _gather(data: np.ndarray, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    out = _allocate((len(rows), *data.shape[1:]), data.dtype) if out is None else out
     return data.take(rows, axis=0, out=out, mode="wrap")  # `rows` are in range; the default mode would copy twice
 
 
 class SliceHolder:
     """Bytes, text and ragged vectors stay in the buffers that they were decoded into, until they are taken."""
 
-    def __init__(self, column: Column, records: int, order: np.ndarray) -> None:
+    def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
         self._column = column
         self._order = order
         self._pieces: dict[int, Any] = {}
         self._firsts = np.zeros(0, np.int64)
-        self._spans = _allocate((2, records), np.uint32)  # of each record in its piece, which Arrow keeps under 2**31
+        self._spans = _array(
+            allocate, (2, records), np.uint32
+        )  # of each record in its piece, which Arrow keeps under 2**31
         self._nulls = np.zeros(records, bool)
 
     def put(self, at: int, array: pa.Array) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 from shardstream.catalog import Catalog
 from shardstream.formats import Block, Columns
 from shardstream.formats.caching import Cursors, SharedCache
+from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.holders import DenseHolder, make_holder
 from shardstream.formats.parquet.shard import Arrays, OpenShard
@@ -76,21 +77,23 @@ class ParquetReader:
             number, lambda: OpenShard(catalog, catalog.manifest.shard(number), self.schema, self._footers)
         )
 
-    def window(self, blocks: Sequence[Block], order: np.ndarray) -> ParquetWindow:
-        return ParquetWindow(self, blocks, order)
+    def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = from_heap) -> ParquetWindow:
+        return ParquetWindow(self, blocks, order, allocate)
 
     def close(self) -> None:
         self.cursors.close()
 
 
 class ParquetWindow:
-    def __init__(self, reader: ParquetReader, blocks: Sequence[Block], order: np.ndarray) -> None:
-        self._reader = reader
+    def __init__(self, reader: ParquetReader, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate) -> None:
+        self._reader, self._allocate = reader, allocate
         self._blocks = blocks
         self._firsts = list(accumulate((block.stop - block.start for block in blocks), initial=0))
         if len(order) and not 0 <= order.min() <= order.max() < self._firsts[-1]:
             raise IndexError("the order names a record outside the window")
-        self._holders = {column.name: make_holder(column, self._firsts[-1], order) for column in reader.schema}
+        self._holders = {
+            column.name: make_holder(column, self._firsts[-1], order, allocate) for column in reader.schema
+        }
         self._lock = Lock()
         self._unread = Counter(block.shard for block in blocks)
         self._streams: dict[int, list[int]] = {}  # each shard's streamed blocks, front to back
@@ -121,7 +124,7 @@ class ParquetWindow:
         if (shard.starts[groups[0]], shard.starts[groups[-1] + 1]) != (block.start, block.stop):
             raise IndexError(f"{block} is neither whole row groups nor streamed")
         room = {name: held.data[first:last] for name, held in self._holders.items() if isinstance(held, DenseHolder)}
-        arrays = shard.read(groups, room)
+        arrays = shard.read(groups, room, self._allocate)
         with shard.naming(groups):
             self._put(first, arrays)
 

@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, NotFoundError, SchemaError
 from shardstream.formats.caching import SharedCache
+from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.parquet.casting import conform, exact_times
 from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import Index, decode_index
@@ -157,9 +158,9 @@ class OpenShard:
             raise DamagedError(f"{self.place}: its index lacks some of its columns. Restore the index.")
         return (self.index or self.footer).spans(group, leaves) if leaves else []
 
-    def _fetch(self, start: int, end: int, groups: Sequence[int]) -> pa.Buffer:
+    def _fetch(self, start: int, end: int, groups: Sequence[int], allocate: Allocate = from_heap) -> pa.Buffer:
         end = self.index.mark_from(end) if self.index else end
-        buffer = pa.allocate_buffer(end - start)
+        buffer = pa.py_buffer(allocate(end - start))
         view = memoryview(buffer).cast("B")
         try:
             self._store.read_into(self.shard.path, start, view)
@@ -177,10 +178,12 @@ class OpenShard:
                     return f"{self.where([group])}: bytes {first} to {last}"
         return f"{self.where(groups)}: bytes {start} to {start + len(data)}"
 
-    def read(self, groups: Sequence[int], room: Mapping[str, np.ndarray] | None = None) -> Arrays:
+    def read(
+        self, groups: Sequence[int], room: Mapping[str, np.ndarray] | None = None, allocate: Allocate = from_heap
+    ) -> Arrays:
         """Whole row groups. With `room` for the dense columns, plain ones are copied there instead of returned.
 
-        Large values of bytes may then come back as list views of uint8.
+        Large values of bytes may then come back as list views of uint8, in memory from `allocate`.
         """
         plain, parsed = (self._plain, self._parsed) if room is not None else ([], self._schema)
         leaves = [leaf for leaf, _ in plain] + self._leaves(parsed)
@@ -188,7 +191,7 @@ class OpenShard:
         ranges = merge_spans(span for found in spans for span in found)
 
         def attempt() -> tuple[HeldFile, Arrays]:
-            buffers = [self._fetch(start, end, groups) for start, end in ranges]
+            buffers = [self._fetch(start, end, groups, allocate if self._blob else from_heap) for start, end in ranges]
             held = HeldFile(self.shard.bytes, [start for start, _ in ranges], buffers)
             if self._blob and room is not None:
                 chunks = zip(spans, self.rows[groups].tolist(), strict=True)
@@ -279,7 +282,7 @@ class OpenShard:
                 yield rows, self._conformed(tables, self._schema, rows, [group])
                 left -= rows
 
-    def _refetch(self, start: int, end: int, groups: Sequence[int]) -> pa.Buffer:
+    def _refetch(self, start: int, end: int, groups: Sequence[int], allocate: Allocate = from_heap) -> pa.Buffer:
         return self._store.rechecking(lambda: self._fetch(start, end, groups))
 
     def record_bytes(self, group: int) -> float:

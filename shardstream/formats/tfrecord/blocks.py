@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
-import pyarrow as pa
 
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats.tfrecord.codec import Status, get_codec
@@ -24,16 +23,6 @@ class IndexedShard:
 
     def name(self, record: int, offset: int) -> str:
         return name_record(self.store.locate(self.path), record, offset, self.index.compression)
-
-    def allocate(self, first: int, last: int) -> memoryview:
-        """Room for the units [first, last). Arrow's pool reuses pages, where malloc would fault in fresh ones."""
-        size = int(self.index.offsets[last] - self.index.offsets[first])
-        return memoryview(pa.allocate_buffer(size)).cast("B")
-
-    def read(self, first: int, last: int) -> memoryview:
-        data = self.allocate(first, last)
-        self.store.read_into(self.path, int(self.index.offsets[first]), data)
-        return data
 
     def check(self, data: memoryview, first: int, last: int, base: int = 0) -> np.ndarray:
         """Verify that `data` is the units [first, last), and return `base` plus each record's offset in it."""
@@ -73,9 +62,9 @@ class InflatingCursor:
         self._inflater = Inflater(read, shard.size, shard.index.compression, shard.store.locate(shard.path))
         self._kept = (-1, b"")
 
-    def read(self, first: int, last: int, stop: int) -> memoryview:
-        """The units [first, last), of which the records from `stop` on will be asked for next."""
-        index, data = self._shard.index, self._shard.allocate(first, last)
+    def fill(self, data: memoryview, first: int, last: int, stop: int) -> None:
+        """Read the units [first, last), of which the records from `stop` on will be asked for next."""
+        index = self._shard.index
         offset = int(index.offsets[first])
         kept = self._kept[1] if self._kept[0] == first else b""
         data[: len(kept)] = kept
@@ -87,7 +76,6 @@ class InflatingCursor:
             raise self._shard.changed(int(index.starts[first]), int(index.starts[last]), offset)
         self._kept = (last - 1, bytes(data[index.offsets[last - 1] - offset :]) if stop < index.starts[last] else b"")
         self.position = stop
-        return data
 
     def close(self) -> None:
         self._kept = (-1, b"")

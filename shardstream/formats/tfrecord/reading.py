@@ -12,6 +12,7 @@ from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, DataError, NotFoundError
 from shardstream.formats import Block, Columns
 from shardstream.formats.caching import Cursors, SharedCache
+from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
 from shardstream.formats.tfrecord.codec import OFFSET_BITS
 from shardstream.formats.tfrecord.decoding import Decoder
@@ -21,7 +22,6 @@ from shardstream.schema import Schema
 
 _INDEX_CACHE_BYTES = 24 * 2**20
 _KEPT_DECODERS = 64
-_KEPT_FREE_BYTES = 32 * 2**20
 
 
 class _Fetched(NamedTuple):
@@ -32,17 +32,7 @@ class _Fetched(NamedTuple):
 
 
 def reader(catalog: Catalog, schema: Schema) -> TFRecordReader:
-    _keep_freed_pages()
     return TFRecordReader(catalog, schema)
-
-
-def _keep_freed_pages() -> None:
-    """Stop glibc from returning the pages of each batch to the kernel, only to fault them in again for the next.
-
-    It keeps free memory up to twice the largest mapping that the process has freed (see M_MMAP_THRESHOLD in mallopt's
-    manual). This one is never touched, so it costs nothing, and it overrides no setting of the user's.
-    """
-    np.empty(_KEPT_FREE_BYTES // 2, np.uint8)
 
 
 class TFRecordReader:
@@ -52,28 +42,30 @@ class TFRecordReader:
         self._decoders = SharedCache[Decoder](_KEPT_DECODERS, lambda _: 1)
         self._cursors = Cursors[InflatingCursor]()
 
-    def window(self, blocks: Sequence[Block], order: np.ndarray) -> TFRecordWindow:
-        return TFRecordWindow(self, blocks, order)
+    def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = from_heap) -> TFRecordWindow:
+        return TFRecordWindow(self, blocks, order, allocate)
 
     def close(self) -> None:
         self._cursors.close()
 
-    def fetch(self, block: Block, base: int) -> tuple[_Fetched, np.ndarray]:
+    def fetch(self, block: Block, base: int, allocate: Allocate) -> tuple[_Fetched, np.ndarray]:
         """The units that hold a block, and the places of its records."""
         shard, decoder = self._shards.get(block.shard, lambda: self._open(block.shard))
         index = shard.index
         first, last = index.units_around(block.start, block.stop)
 
-        def attempt() -> tuple[memoryview, np.ndarray]:
+        data = allocate(int(index.offsets[last] - index.offsets[first])).data
+
+        def attempt() -> np.ndarray:
             if index.compression == "none":
-                data = shard.read(first, last)
-                return data, shard.check(data, first, last, base)
+                shard.store.read_into(shard.path, int(index.offsets[first]), data)
+                return shard.check(data, first, last, base)
             with self._cursors.at(block.shard, block.start, index.starts[-1], lambda: InflatingCursor(shard)) as cursor:
-                data = cursor.read(first, last, block.stop)
-                return data, shard.check(data, first, last, base)
+                cursor.fill(data, first, last, block.stop)
+                return shard.check(data, first, last, base)
 
         try:
-            data, places = shard.store.rechecking(attempt)
+            places = shard.store.rechecking(attempt)
         except NotFoundError as error:
             raise shard.missing() from error
         skipped = block.start - int(index.starts[first])
@@ -102,10 +94,10 @@ class TFRecordReader:
 
 
 class TFRecordWindow:
-    def __init__(self, reader: TFRecordReader, blocks: Sequence[Block], order: np.ndarray) -> None:
-        self._reader, self._blocks, self._order = reader, blocks, order
+    def __init__(self, reader: TFRecordReader, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate) -> None:
+        self._reader, self._blocks, self._order, self._allocate = reader, blocks, order, allocate
         self._starts = [0, *accumulate(block.stop - block.start for block in blocks)]
-        self._places = np.empty(self._starts[-1], np.int64)
+        self._places = allocate(8 * self._starts[-1]).view(np.int64)
         self._fetched: list[Any] = [None] * len(blocks)
         # Streamed blocks of one shard are fetched together and in order, so that it is decompressed once.
         self._streamed: dict[int, list[int]] = {}
@@ -115,7 +107,7 @@ class TFRecordWindow:
     def fetch(self, number: int) -> None:
         numbers = self._streamed[self._blocks[number].shard] if self._blocks[number].streamed else [number]
         for each in numbers if number == numbers[0] else ():
-            self._fetched[each], places = self._reader.fetch(self._blocks[each], each << OFFSET_BITS)
+            self._fetched[each], places = self._reader.fetch(self._blocks[each], each << OFFSET_BITS, self._allocate)
             self._places[self._starts[each] : self._starts[each + 1]] = places
 
     def seal(self) -> None:
