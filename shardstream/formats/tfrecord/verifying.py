@@ -55,14 +55,18 @@ def _by_units(source: IndexedShard, shard: Shard) -> Iterator[str]:
         yield from _compare_checksum(source.store, shard, crc)
 
 
+def _read(source: IndexedShard, first: int, last: int) -> memoryview:
+    return memoryview(source.store.read(source.path, source.index.offsets[first], source.index.offsets[last]))
+
+
 def _checked(source: IndexedShard, first: int, last: int) -> memoryview:
-    data = source.read(first, last)
+    data = _read(source, first, last)
     source.check(data, first, last)
     return data
 
 
 def _each_damage(source: IndexedShard, first: int, last: int) -> list[str]:
-    data, reports = source.read(first, last), []
+    data, reports = _read(source, first, last), []
     bounds = source.index.offsets - source.index.offsets[first]
     for unit in range(first, last):
         try:
