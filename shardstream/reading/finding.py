@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
@@ -63,7 +65,18 @@ def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tup
                 "restore it. If it is something else, move it, or name the shards with a glob."
             )
     _refuse_unpublished(store, entries, source)
+    _warn_of_repeats(store, entries)
     return store, entries, name
+
+
+def _warn_of_repeats(store: Store, entries: Sequence[Entry]) -> None:
+    for path, count in Counter(entry.path for entry in entries).most_common(1):
+        if count > 1:
+            warnings.warn(
+                f"the list takes in {store.locate(path)} {count} times, so its records repeat in every epoch. "
+                "Name each file once, and weigh sources with Mix.",
+                stacklevel=2,
+            )
 
 
 def map_files(store: Store, work: Callable[[F], T], files: Sequence[F]) -> list[T]:

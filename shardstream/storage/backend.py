@@ -63,6 +63,7 @@ class Scope:
 
     def __init__(self) -> None:
         self.reset()
+        self.sizes: dict[str, int] = {}  # see Store.expect
         _SCOPES.add(self)
 
     def reset(self) -> None:
@@ -119,6 +120,14 @@ def too_short(place: str, size: int | None, end: int) -> DamagedError:
     return DamagedError(
         f"{place}: the file {found} before byte {end}. It was truncated or replaced; restore it from a copy."
     )
+
+
+def refuse_growth(place: str, size: int | None, expected: int | None) -> None:
+    if size is not None and expected is not None and size > expected:
+        raise DamagedError(
+            f"{place}: the file has grown from {expected} to {size} bytes since it was indexed or opened. Restore it. "
+            "If the change is meant, index or open the files again."
+        )
 
 
 def too_long(place: str, limit: int) -> DataError:

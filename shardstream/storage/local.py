@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
-from shardstream.storage.backend import Entry, Scope, changed, too_long, too_short
+from shardstream.storage.backend import Entry, Scope, changed, refuse_growth, too_long, too_short
 from shardstream.storage.settings import Settings
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
@@ -106,6 +106,9 @@ class LocalBackend:
         if not stat.S_ISREG(status.st_mode):
             os.close(descriptor)
             raise NotFoundError(f"{self._place(path)} is not a regular file. Check the path.")
+        if status.st_size > self._scope.sizes.get(path, status.st_size):
+            os.close(descriptor)
+            refuse_growth(self._place(path), status.st_size, self._scope.sizes[path])
         return descriptor, status.st_size
 
     def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes:

@@ -18,7 +18,7 @@ from shardstream.errors import (
     UsageError,
 )
 from shardstream.storage import clients, faults
-from shardstream.storage.backend import CHECK_ATTEMPTS, CancelledError, Entry, Scope, changed, too_short
+from shardstream.storage.backend import CHECK_ATTEMPTS, CancelledError, Entry, Scope, changed, refuse_growth, too_short
 from shardstream.storage.background import Background, background
 from shardstream.storage.clients import Client, Parts
 from shardstream.storage.listing import Listing, Page, Span
@@ -141,7 +141,8 @@ class RemoteBackend:
                 yield Entry(key[len(lead) :], size, stamp)
 
     def _pieces(self, path: str, start: int, end: int | None, limit: int | None) -> list[bytes]:
-        return self._call(lambda client, policy: _fetch(client, policy, self._where(path), start, end, limit))
+        where, size = self._where(path), self._scope.sizes.get(path)
+        return self._call(lambda client, policy: _fetch(client, policy, where, start, end, limit, size))
 
     def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes:
         return b"".join(self._pieces(path, start, end, limit))
@@ -233,7 +234,13 @@ async def _unless_absent(request: Awaitable[T]) -> T | None:
 
 
 async def _fetch(
-    client: Client, policy: Policy, where: Location, start: int, end: int | None, limit: int | None
+    client: Client,
+    policy: Policy,
+    where: Location,
+    start: int,
+    end: int | None,
+    limit: int | None,
+    size: int | None = None,
 ) -> list[bytes]:
     async def request(progress: Progress) -> list[bytes] | None:
         try:
@@ -243,6 +250,7 @@ async def _fetch(
                 return None
             raise
         try:
+            refuse_growth(where.url, reply.extent()[1], size)
             return await receive(reply, where, start, end, limit, progress)
         finally:
             reply.close()

@@ -67,6 +67,10 @@ class Store:
         """The requests, bytes read and retries of this object in this process."""
         return self._scope.counters()
 
+    def expect(self, path: str, size: int) -> None:
+        """Make this object's reads of `path` raise if it is longer than `size`. That costs no request."""
+        self._scope.sizes[path] = size
+
     def locate(self, path: str) -> str:
         return self._root.child(path).url
 

@@ -140,7 +140,8 @@ def test_a_valid_file_of_the_same_size_in_its_place_is_an_error(tmp_path, compre
         "other sizes": [payloads[1] + payloads[2][:9], payloads[2][9:]],
     }[change]
     data = wire.frames(payloads)
-    (tmp_path / "a").write_bytes(gzip.compress(data).ljust(len(stored), b"\0") if compression else data)
+    packed = gzip.compress(data) if compression else data
+    (tmp_path / "a").write_bytes(packed.ljust(len(stored), b"\0")[: len(stored)])
     with pytest.raises(DamagedError, match=r"record 0, at byte 0.*replaced or changed"):
         take(reader_of(catalog), [Block(0, 0, 3, True)])
     assert list(tfrecord.verify(catalog, shard))

@@ -87,6 +87,7 @@ class Index:
 
 
 def load_index(catalog: Catalog, shard: Shard) -> Index:
+    catalog.data.expect(shard.path, shard.bytes)  # appended records would otherwise be left out unnoticed
     return decode_index(catalog.read_index(shard), shard, catalog.home.locate(shard.index_path))
 
 
