@@ -60,6 +60,8 @@ def command(
 
     if rank is not None and step is None:
         raise UsageError("--rank picks one rank's batch of a step. Add --step.")
+    if html:
+        page.refuse_to_replace(html)
     sizes = size_of(buffer_bytes, "--buffer-bytes"), size_of(block_bytes, "--block-bytes")
     state = read_checkpoint(checkpoint) if checkpoint else None
     run = Run(world_size, workers, batch_size, shuffle, *sizes, seed, drop_last, even, epoch, state)

@@ -48,7 +48,8 @@ def _show(report: "Report") -> None:
     if report.strays:
         say(
             f"No version uses the {count_text(len(report.strays), 'stray file')}, and no reader sees them. Running a "
-            "build again removes those that it left; one that is still running needs its own."
+            "build again removes those that it left; one that is still running needs its own. Shards added to an "
+            "indexed folder are read once `shardstream index` has run again."
         )
     name = one_line(report.source) + f", version {report.version}" * bool(report.version)
     counted = report.ok and (report.records or not report.quick)

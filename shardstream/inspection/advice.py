@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardstream.catalog import Catalog
-from shardstream.formats.tfrecord.layout import RECORD_COLUMN
+from shardstream.formats.tfrecord.layout import RECORD_COLUMN, is_mixed, mixed_text
 from shardstream.inspection.dryrun import DryRun
 from shardstream.inspection.records import is_opaque
 from shardstream.inspection.statistics import Statistics
@@ -52,7 +52,7 @@ class Adviser:
         return [*self._reading(), *self._opening(), *self._mixing(grouped), *self._splitting()]
 
     def _rebuild(self, *flags: str) -> str | None:
-        if is_opaque(self._manifest):
+        if is_opaque(self._manifest) or any(map(is_mixed, self._manifest.schema)):
             return None
         format = [] if self._manifest.format == "files" else ["--format", self._manifest.format]
         source = [self._catalog.data.url] if self._manifest.format == "files" else self._sources
@@ -66,6 +66,8 @@ class Adviser:
                 "The records are not tf.train.Example or SequenceExample messages, so they have no columns. Read them "
                 f"as bytes with columns={{'{RECORD_COLUMN.name}': 'byte'}}, and parse them in the transform.",
             )
+        for column in filter(is_mixed, manifest.schema):
+            yield Advice("mixed-kinds", f"The {mixed_text(column)}")
         if manifest.format == "tfrecord" and (count := sum(map(is_compressed, manifest.entries))):
             yield Advice(
                 "compressed",

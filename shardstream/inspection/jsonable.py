@@ -14,8 +14,8 @@ import numpy as np
 def jsonable(value: Any) -> Any:
     """Bytes become {"base64": ...}. NaN, infinities, times and decimals, which JSON lacks, become text."""
     if isinstance(value, np.ndarray | np.generic):
-        if value.dtype.kind in "Mm":
-            return value.astype(str).tolist()
+        if value.dtype.kind in "Mm":  # astype(str) cuts long durations short
+            return [jsonable(item) for item in value] if isinstance(value, np.ndarray) else str(value)
         plain = value.dtype.kind in "biu" or (value.dtype.kind == "f" and np.isfinite(value).all())
         return value.tolist() if plain else jsonable(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):

@@ -12,13 +12,14 @@ import numpy as np
 from shardstream.catalog import Catalog
 from shardstream.errors import UsageError
 from shardstream.formats import get_format
-from shardstream.formats.tfrecord.layout import RECORD
+from shardstream.formats.tfrecord.layout import RECORD, is_mixed
 from shardstream.manifest import Manifest
 from shardstream.order.arrays import holder
 from shardstream.order.settings import Settings, Shuffle
 from shardstream.reading.columns import Chunk
 from shardstream.reading.lookup import Lookup
 from shardstream.reading.stream import Stream
+from shardstream.schema import Column
 
 # A small buffer makes the reader stream every large unit, so a look at the front of one does not fetch all of it.
 PEEKING = Settings(Shuffle(buffer_bytes=32 * 2**20))
@@ -37,9 +38,14 @@ def is_opaque(manifest: Manifest) -> bool:
     return any(column.encoding == RECORD for column in manifest.schema)
 
 
+def type_text(column: Column) -> str:
+    return "mixed" if is_mixed(column) else column.type_text
+
+
 def stream_of(catalog: Catalog, settings: Settings) -> Stream:
     manifest = catalog.manifest
-    schema = get_format(manifest.format).select(manifest.schema, [column.name for column in manifest.schema])
+    names = [column.name for column in manifest.schema if not is_mixed(column)]
+    schema = get_format(manifest.format).select(manifest.schema, names)
     return Stream((catalog,), (schema,), (manifest.records,), settings)
 
 

@@ -18,7 +18,7 @@ from shardstream.formats.files import Files
 from shardstream.inspection.advice import Advice, Adviser
 from shardstream.inspection.dryrun import DryRun, dry_run
 from shardstream.inspection.jsonable import jsonable
-from shardstream.inspection.records import Record, read_columns, read_records, to_records
+from shardstream.inspection.records import Record, read_columns, read_records, to_records, type_text
 from shardstream.inspection.run import Run
 from shardstream.inspection.sampling import Sample, choose_sample
 from shardstream.inspection.statistics import Spread, Statistics, column_statistics, spread
@@ -85,7 +85,7 @@ class Report:
             "records": manifest.records if manifest else 0,
             "bytes": manifest.bytes if manifest else 0,
             "shards": len(entries),
-            "columns": {column.name: column.type_text for column in (manifest.schema if manifest else ())},
+            "columns": {column.name: type_text(column) for column in (manifest.schema if manifest else ())},
             "column_bytes": self.column_bytes(),
             "compression": self.compression(),
             "version": manifest and manifest.version,
@@ -175,7 +175,8 @@ def _read(report: Report, catalog: Catalog, questions: Questions) -> None:
     ids, sample = choose_sample(manifest, questions.sample)
     columns = read_columns(catalog, ids).columns
     report.sample = sample
-    report.statistics = {c.name: column_statistics(c, columns[c.name], ids) for c in manifest.schema}
+    read = [column for column in manifest.schema if column.name in columns]
+    report.statistics = {c.name: column_statistics(c, columns[c.name], ids) for c in read}
     if questions.gallery and not report.step:
         rows = np.linspace(0, len(ids) - 1, min(questions.gallery, len(ids))).astype(np.int64)
         report.gallery = to_records(manifest, Chunk(join([columns], rows) if columns else {}, ids[rows]))

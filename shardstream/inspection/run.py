@@ -77,8 +77,11 @@ def _first(given: Any, otherwise: Any) -> Any:
 
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
-    with open(path, "rb") as file:
-        data = file.read(MAX_CHECKPOINT_BYTES)
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_CHECKPOINT_BYTES)
+    except OSError as error:
+        raise CheckpointError(f"{path}: the checkpoint cannot be read ({error.strerror}). Check the path.") from error
     try:
         state = json.loads(data)
     except (ValueError, RecursionError):

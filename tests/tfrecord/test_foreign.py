@@ -54,10 +54,14 @@ def test_one_type_a_column_is_learnt_from_all_shards(tmp_path, codec):
     assert read(catalog, RAW)["__record__"] == first + second
 
 
-def test_two_kinds_for_one_feature_are_refused(tmp_path):
-    paths = save(tmp_path, "a", [example({"x": ints(1)})]), save(tmp_path, "b", [example({"x": floats(1)})])
-    with pytest.raises(SchemaError, match="'x' is int64_list in 'a' and float_list in 'b'"):
-        open_foreign(*paths)
+def test_a_feature_of_two_kinds_is_refused_only_when_it_is_asked_for(tmp_path):
+    payloads = [example({"x": ints(1), "y": ints(2)}), example({"x": floats(1), "y": ints(3)})]
+    catalog = open_foreign(save(tmp_path, "a", payloads[:1]), save(tmp_path, "b", payloads[1:]))
+    for columns in (None, ["x"], {"x": "float"}):
+        with pytest.raises(SchemaError, match="'x' is int64_list in 'a' and float_list in 'b'"):
+            read(catalog, columns)
+    assert read(catalog, ["y"])["y"].tolist() == [2, 3]
+    assert read(catalog, RAW)["__record__"] == payloads
 
 
 def test_sequence_examples(tmp_path, codec):

@@ -8,9 +8,9 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from shardstream.errors import StoreError
+from shardstream.errors import StoreError, UsageError
 from shardstream.inspection.images import Thumbnail, thumbnail
-from shardstream.inspection.records import Record
+from shardstream.inspection.records import Record, type_text
 from shardstream.inspection.report import Report
 from shardstream.inspection.statistics import COMMON_VALUES, Spread, Statistics
 from shardstream.manifest import Manifest
@@ -38,6 +38,14 @@ def _tag(name: str, /, *children: str, **attributes: str) -> _Markup:
         return _Markup(f"<{name}{opening}>")
     inner = "".join(child if isinstance(child, _Markup) else html.escape(one_line(child)) for child in children)
     return _Markup(f"<{name}{opening}>{inner}</{name}>")
+
+
+def refuse_to_replace(path: Path) -> None:
+    """`inspect --html *.parquet` gives the first shard as the page's name."""
+    if path.suffix.lower() not in (".html", ".htm") and path.is_file() and path.stat().st_size:
+        with open(path, "rb") as file:
+            if file.read(9).lower() != b"<!doctype":
+                raise UsageError(f"--html would overwrite {path}, which is not a page. Name one, as in report.html.")
 
 
 def write(report: Report, path: Path) -> None:
@@ -110,7 +118,7 @@ def _columns(report: Report, manifest: Manifest) -> _Markup:
         facts += f"; {size_text(sizes.get(column.name, 0))} decoded"
         parts = [
             _tag("h3", column.name),
-            _tag("p", _tag("code", column.type_text), _tag("small", facts), class_="kind"),
+            _tag("p", _tag("code", type_text(column)), _tag("small", facts), class_="kind"),
         ]
         if found:
             spans = (_tag("span", fact) for fact in wording.statistics(column, found))

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
-from shardstream.inspection.records import Record
+from shardstream.inspection.records import Record, type_text
 from shardstream.inspection.report import Report
 from shardstream.inspection.statistics import Spread
 from shardstream.inspection.steps import Step
@@ -83,13 +83,13 @@ def _columns(report: Report, manifest: Manifest, width: int) -> Iterator[str]:
         found = report.statistics.get(column.name)
         facts = wording.statistics(column, found) if found else []
         nulls = wording.nulls_text(column, found, report.sample)
-        rows.append((one_line(column.name), one_line(column.type_text), nulls, facts))
+        rows.append((one_line(column.name), one_line(type_text(column)), nulls, facts))
     names, types = _fitting((row[0] for row in rows), _NAME_WIDTH), _fitting((row[1] for row in rows), _TYPE_WIDTH)
-    for name, type_text, nulls, facts in rows:
-        if cell_len(name) > _NAME_WIDTH or cell_len(type_text) > _TYPE_WIDTH:
-            yield from _wrap(type_text, width, INDENT + pad(f"{name}  ", names), INDENT + " " * names)
-            name = type_text = ""
-        lead = INDENT + pad(name, names) + pad(type_text, types) + pad(nulls, 7)
+    for name, kind, nulls, facts in rows:
+        if cell_len(name) > _NAME_WIDTH or cell_len(kind) > _TYPE_WIDTH:
+            yield from _wrap(kind, width, INDENT + pad(f"{name}  ", names), INDENT + " " * names)
+            name = kind = ""
+        lead = INDENT + pad(name, names) + pad(kind, types) + pad(nulls, 7)
         for line in _packed(facts, width - cell_len(lead)):
             yield from _wrap(line, width, lead, " " * cell_len(lead))
             lead = " " * cell_len(lead)

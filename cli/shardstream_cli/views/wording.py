@@ -99,6 +99,7 @@ def nulls_text(column: Column, found: Statistics | None, sample: Sample | None) 
 
 def _range_text(found: Spread, unit: str = "") -> str:
     spell: Callable[[Any], str] = size_text if unit == "bytes" else number_text
+    unit = unit.removesuffix("s") if unit != "bytes" and found.min == found.max == 1 else unit
     text = _between(spell(found.min), spell(found.max)) + f" {unit}" * (unit not in ("", "bytes"))
     return text if found.mean is None or found.min == found.max else f"{text}, mean {spell(found.mean)}"
 

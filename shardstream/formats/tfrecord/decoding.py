@@ -24,7 +24,7 @@ class Decoder:
         self._wanted, self._strict = wanted, strict
         self._readers: list[tuple[ColumnReader, int]] = []  # each with the number of its first slot
         slots: list[Slot] = []
-        for column in wanted:
+        for column in layout.refuse_mixed(wanted):
             source = layout.RECORD_COLUMN if column.encoding == layout.RECORD else held.get(column.name)
             if source is not None:
                 _check_bytes(source, types.get(column.name), column)

@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.errors import DataError, SchemaError
+from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.tfrecord import layout
 from shardstream.formats.tfrecord.codec import MAX_FEATURES, Fault, Kind, Section, Usage, get_codec
@@ -105,14 +105,15 @@ def merge(described: Sequence[Description]) -> Schema:
             _add(usages, (section, key), Usage(*numbers))
         if len(usages) > MAX_FEATURES:
             raise _too_many(each.shard.path)
-    for name, usage in usages.items():
-        if usage.kinds.bit_count() > 1:
-            raise _conflict(name, described)
     records = sum(each.findings["records"] for each in described)
-    return tuple(_column(name, usages, records) for name in sorted(usages))
+    return tuple(
+        _mixed(name, usages, described) if usages[name].kinds.bit_count() > 1 else _column(name, usages, records)
+        for name in sorted(usages)
+    )
 
 
-def _conflict(name: tuple[int, str], described: Sequence[Description]) -> SchemaError:
+def _mixed(name: tuple[int, str], usages: _Usages, described: Sequence[Description]) -> Column:
+    """A column that stands for the feature, and raises when it is asked for."""
     places: dict[str, str] = {}
     for each in described:
         for section, key, kinds, *_ in each.findings["features"]:
@@ -120,9 +121,7 @@ def _conflict(name: tuple[int, str], described: Sequence[Description]) -> Schema
                 if (section, key) == name and kinds >> kind & 1:
                     places.setdefault(label, each.shard.path)
     found = " and ".join(f"{label} in {path!r}" for label, path in places.items())
-    return SchemaError(
-        f"feature {name[1]!r} is {found}, and a column has one type. Give it one kind, or open those shards apart."
-    )
+    return Column(_column_name(name, usages), pa.null(), (), True, layout.MIXED + found)
 
 
 def _column_name(name: tuple[int, str], usages: _Usages) -> str:

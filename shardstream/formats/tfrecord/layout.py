@@ -13,6 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from shardstream.errors import SchemaError
 from shardstream.formats.tfrecord.codec import Kind, Section
 from shardstream.schema import Column, Schema
 
@@ -22,6 +23,7 @@ SHAPE_SUFFIX = ".__shape__"
 RECORD = "record"  # the whole payload
 SEQUENCE = "sequence"  # a SequenceExample's feature list
 RENAMED_SEQUENCE = "sequence[]"  # one whose column has "[]" after its key, because the context has that key too
+MIXED = "mixed:"  # a feature of several kinds, which no type holds; the rest of the encoding says where each was found
 
 RECORD_COLUMN = Column("__record__", pa.binary(), encoding=RECORD)
 KIND_NAMES = {Kind.BYTES: "bytes_list", Kind.FLOATS: "float_list", Kind.INTS: "int64_list"}
@@ -33,6 +35,23 @@ def is_time(dtype: pa.DataType) -> bool:
 
 def is_string(dtype: pa.DataType) -> bool:
     return dtype in (pa.string(), pa.binary())
+
+
+def is_mixed(column: Column) -> bool:
+    return column.encoding.startswith(MIXED)
+
+
+def mixed_text(column: Column) -> str:
+    return (
+        f"feature {column.name!r} is {column.encoding.removeprefix(MIXED)}, and a column has one type. Name the other "
+        f"features in columns=, or read each record's bytes with columns={{'{RECORD_COLUMN.name}': 'byte'}}."
+    )
+
+
+def refuse_mixed(schema: Schema) -> Schema:
+    for column in filter(is_mixed, schema):
+        raise SchemaError(mixed_text(column))
+    return schema
 
 
 def section_of(column: Column) -> Section:

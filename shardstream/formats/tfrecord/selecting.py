@@ -13,7 +13,8 @@ from shardstream.formats.tfrecord import layout
 from shardstream.formats.tfrecord.codec import Kind, Section
 from shardstream.schema import Column, Schema, parse_column, pick
 
-_AS_BYTES = f"Pass columns={{'{layout.RECORD_COLUMN.name}': 'byte'}} to read each record as bytes."
+_RECORD = layout.RECORD_COLUMN.name
+_AS_BYTES = f"Pass columns={{'{_RECORD}': 'byte'}} to read each record as bytes, or --column {_RECORD} to `bench`."
 
 
 def select(schema: Schema, columns: Selection) -> Schema:
@@ -23,10 +24,10 @@ def select(schema: Schema, columns: Selection) -> Schema:
             f"the records are not tf.train.Example or SequenceExample messages, so they have no columns. {_AS_BYTES}"
         )
     if columns is None:
-        return schema
+        return layout.refuse_mixed(schema)
     if layout.RECORD_COLUMN.name in columns and all(column.name != layout.RECORD_COLUMN.name for column in schema):
         schema = (*schema, layout.RECORD_COLUMN)
-    chosen = pick(schema, columns)
+    chosen = layout.refuse_mixed(pick(schema, columns))
     if not isinstance(columns, Mapping):
         return chosen
     return tuple(_typed(column, columns[column.name]) for column in chosen)
