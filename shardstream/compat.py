@@ -99,17 +99,26 @@ class MultiTFRecordDataset(_PackageDataset):
                 catalog = _open(str(data_pattern).format(split), index_path, options.get("storage_options"))
                 weights[catalog] = weight if infinite else catalog.manifest.records
         super().__init__(Mix(weights), parse, True, options)
-        self.infinite = infinite
+        self.infinite, self._lapped = infinite, False
 
     def __iter__(self) -> Iterator[Any]:
-        first = super().__iter__()
+        first, self._lapped = super().__iter__(), False
         begun = self._board.last_pass()
         return self._endless(first, begun.start.epoch) if self.infinite and begun else first
+
+    def state_dict(self, steps: int | None = None, *, num_workers: int | None = None) -> dict[str, Any]:
+        if self._lapped and steps is None:
+            raise UsageError(
+                "an endless pass cannot be saved once it is past its first epoch. Loop over StreamLoader(dataset), "
+                "which gives an epoch a pass, and save its state."
+            )
+        return super().state_dict(steps, num_workers=num_workers)
 
     def _endless(self, first: Iterator[Any], epoch: int) -> Iterator[Any]:
         yield from first
         later = copy.copy(self)
         later.infinite, later._given_rank = False, self._rank
+        self._lapped = True
         for lap in count(1):
             later._board = Board(Position(epoch + lap * _LAP))  # this worker's alone: each laps in its own time
             records = iter(later)

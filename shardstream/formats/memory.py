@@ -34,7 +34,7 @@ class Arena:
         self._region_bytes = min(max(2 * window_bytes, _REGION_BYTES[0]), _REGION_BYTES[1])
         self._idle: list[mmap.mmap] = []
         self._regions: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
-        _keep_freed_pages()
+        keep_freed_pages()
 
     def room(self) -> Allocate:
         """An allocator for one window."""
@@ -70,7 +70,7 @@ class Arena:
         return lease
 
 
-def _keep_freed_pages() -> None:
+def keep_freed_pages() -> None:
     """Stop glibc from returning the pages of each batch to the kernel, only to fault them in again for the next.
 
     It keeps free memory up to twice the largest mapping that the process has freed (see M_MMAP_THRESHOLD in mallopt's

@@ -21,7 +21,9 @@ MAX_RUNS = 2**17
 MANY_SEGMENTS = 256  # past this, a window no longer touches every shard, so reusing each opened index pays
 REUSED_RUN_BLOCKS = 8
 RUNS_A_LANE = 1024  # runs grow by choice only while every lane keeps this many
-SMALL_DATASET_BYTES = 16 * 2**20
+SOURCE_BLOCKS_A_WINDOW = 8  # of even the smallest source of a mixture
+SMALL_SOURCE_BYTES = 16 * 2**20
+FEW_UNITS = 4
 STREAMS_A_WINDOW = 8
 
 
@@ -75,27 +77,29 @@ def make_grid(extents: Sequence[Extent], settings: Settings, lanes: int) -> Grid
     stride = np.minimum(table[:, 1], records)
     edges = bounds(np.array([len(extent.segments) for extent in extents]))
 
-    def drawn(amounts: np.ndarray) -> int:
-        """Sum over an epoch, in which a source counts as often as it is passed over."""
-        sums = np.diff(bounds(amounts)[edges])
-        return sum(int(total) * e.quota // e.records for total, e in zip(sums, extents, strict=True) if e.quota)
+    def by_source(amounts: np.ndarray) -> np.ndarray:
+        return np.diff(bounds(amounts)[edges])
 
-    window = settings.window_bytes
-    sizes = records * weight
-    if (
-        settings.shuffle
-        and sizes.sum() <= min(window, SMALL_DATASET_BYTES)
-        and drawn(-(-records // stride)) < 4 * lanes
-    ):
-        stride = np.ones_like(stride)  # too few units to mix, and so little data that every consumer can read it all
-    wanted = (settings.shuffle and settings.shuffle.block_bytes) or min(
-        window, drawn(sizes) // lanes
-    ) // BLOCKS_A_WINDOW
+    def drawn(amounts: np.ndarray) -> np.ndarray:
+        """Each source's sum over an epoch, in which it counts as often as it is passed over."""
+        sums = zip(by_source(amounts).tolist(), extents, strict=True)
+        return np.array([min(total * e.quota // max(1, e.records), 2**56) for total, e in sums], np.int64)
+
+    window, sizes, units = settings.window_bytes, records * weight, -(-records // stride)
+    epoch_bytes = int(drawn(sizes).sum())
+    windows = max(lanes, epoch_bytes // window)
+    if settings.shuffle:
+        coarse = drawn(units) < FEW_UNITS * windows
+        stride = np.where(_read_whole(by_source(sizes), by_source(units), coarse, window)[source], 1, stride)
+    usual = min(window, epoch_bytes // lanes) // BLOCKS_A_WINDOW
+    wanted = np.minimum(usual, drawn(sizes) // (SOURCE_BLOCKS_A_WINDOW * windows))[source]
+    if settings.shuffle and settings.shuffle.block_bytes:
+        wanted = np.full_like(wanted, min(settings.shuffle.block_bytes, settings.unit_limit_bytes))
     streamed = (stride > 1) & (stride * weight > settings.unit_limit_bytes)
-    block = stride * np.maximum(1, min(wanted, settings.unit_limit_bytes) // (stride * weight))
+    block = stride * np.maximum(1, wanted // (stride * weight))
     blocks = -(-records // block)
 
-    total = drawn(blocks)
+    total = int(drawn(blocks).sum())
     reuse = min(REUSED_RUN_BLOCKS, total // (lanes * RUNS_A_LANE)) if len(records) > MANY_SEGMENTS else 1
     runs = -(-blocks // max(1, reuse, -(-total // MAX_RUNS)))
     run = np.where(streamed, stride, -(-blocks // runs) * block)
@@ -105,6 +109,15 @@ def make_grid(extents: Sequence[Extent], settings: Settings, lanes: int) -> Grid
     footprint = np.where(streamed, np.maximum(piece_bytes, 4 * stream_bytes), block * weight)
     block = np.where(streamed, np.maximum(1, piece_bytes // weight), block)
     return Grid(source, bounds(records)[:-1], records, weight, streamed, block, run, footprint)
+
+
+def _read_whole(sizes: np.ndarray, units: np.ndarray, coarse: np.ndarray, window: int) -> np.ndarray:
+    """Which of the sources that have too few units to mix are cheap enough for every window to read in full."""
+    cheap = coarse & ((sizes <= SMALL_SOURCE_BYTES) | (units <= FEW_UNITS))
+    room = window if sizes.sum() <= window else window // STREAMS_A_WINDOW
+    smallest_first = np.argsort(sizes, kind="stable")
+    cheap[smallest_first] &= np.cumsum((sizes * cheap)[smallest_first]) <= room
+    return cheap
 
 
 def epoch_runs(extents: Sequence[Extent], grid: Grid, settings: Settings, epoch: int) -> Spans:

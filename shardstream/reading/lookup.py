@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import threading
 import weakref
@@ -35,7 +36,7 @@ class Lookup:
     def take(self, ids: Sequence[int] | np.ndarray) -> Chunk:
         """The records `ids`, of which there is at least one, in that order. Each unit is read once."""
         wanted = np.asarray(ids, np.int64)
-        distinct, back = np.unique(wanted, return_inverse=True)
+        distinct, firsts, back = np.unique(wanted, return_index=True, return_inverse=True)
         segment = holder(self._edges, distinct)
         table = self._segments[segment]
         units = distinct - (distinct - self._edges[segment]) % table[:, 1]
@@ -48,7 +49,12 @@ class Lookup:
             for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
                 visit = Visit(spans.pick(slice(start, stop)), np.arange(stop - start), 0)
                 parts.append(fetcher.load(visit).take(0, stop - start).columns)
-        return Chunk(join(parts, back), wanted)
+        columns = join(parts, back)
+        repeats = np.setdiff1d(np.arange(len(wanted)), firsts).tolist()
+        for values in columns.values():
+            for at in repeats if isinstance(values, list) else ():  # a transform may change its record in place
+                values[at] = copy.deepcopy(values[at])
+        return Chunk(columns, wanted)
 
     def close(self) -> None:
         if own := self._by_process.pop(os.getpid(), None):

@@ -91,6 +91,8 @@ class Scope:
             future.exception(self.timeout)
         except FutureTimeout:
             raise self._late() from None
+        if self.closed:  # a fresh error, which ties no frames and their windows into a cycle
+            raise Closed
         return future.result()
 
     def background(self, items: Iterable[T], depth: int) -> Iterator[T]:
@@ -195,7 +197,8 @@ class Pool:
                     raise Closed
                 value = job()
             except BaseException as error:
-                future.set_exception(error)
+                future.set_exception(Closed() if self._scope.closed else error)
+                del entry, job, future
             else:
                 del entry, job  # whoever waits for the future may count on the job's window being free
                 future.set_result(value)

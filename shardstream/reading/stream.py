@@ -26,6 +26,7 @@ from shardstream.schema import RESERVED_NAMES, Schema, pick
 # An open Parquet column holds a page and a dictionary. The order keeps fewer wide row groups open on that account, so
 # this figure is part of it, and cannot change.
 _STREAMED_COLUMN_BYTES = 2 * 2**20
+MAX_DRAWN_SEGMENTS = 2**22
 
 
 def make_settings(*, shuffle: bool | Shuffle | None, seed: int, drop_last: bool, even: bool) -> Settings:
@@ -82,6 +83,11 @@ class Stream:
             if quota and not size:
                 raise DataError(
                     f"{catalog.data.url} holds no records, so it cannot give {quota}. Take it out of the Mix."
+                )
+            if quota and quota // size * len(catalog.manifest.segments) > MAX_DRAWN_SEGMENTS:
+                raise UsageError(
+                    f"this Mix would pass over {catalog.data.url} {quota // size} times in one epoch, which is too "
+                    "many to plan. Lower its weight, or lower epoch_size and run more epochs."
                 )
         schemas = _agreed(catalogs, [_select(catalog, columns, mixed) for catalog in catalogs])
         if with_ids and (taken := [column.name for column in schemas[0] if column.name in RESERVED_NAMES]):

@@ -32,6 +32,7 @@ _boards: weakref.WeakSet[Board] = weakref.WeakSet()
 class Pass(NamedTuple):
     start: Position
     workers: int  # as the DataLoader was given: 0 for none
+    stock: bool  # or else StreamLoader's
     current: bool  # whether the trainer has posted nothing new since
 
 
@@ -49,7 +50,7 @@ class Board:
     def _attach(self, fd: int, owner: int, position: Position, revision: int) -> None:
         self._fd, self._owner, self._position, self.revision = fd, owner, position, revision
         self._passes_begun = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # a signal handler may save a checkpoint
         weakref.finalize(self, os.close, fd).atexit = False
         _boards.add(self)
 
@@ -108,7 +109,10 @@ class Board:
     def last_pass(self) -> Pass | None:
         with self._open() as state:
             begun = state["passes"][-1] if state["passes"] else None
-        return begun and Pass(Position.from_json(begun["start"]), begun["key"][1], begun["revision"] == self.revision)
+        if begun is None:
+            return None
+        _, workers, count = begun["key"]
+        return Pass(Position.from_json(begun["start"]), workers, count >= 0, begun["revision"] == self.revision)
 
     @staticmethod
     def _unless_used(state: dict[str, Any], position: Position, revision: int) -> Position:
@@ -168,7 +172,7 @@ def _before_fork() -> None:
 
 def _after_fork() -> None:
     for board in list(_boards):
-        board._lock = threading.Lock()
+        board._lock = threading.RLock()
 
 
 os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -16,6 +16,7 @@ from shardstream.formats import Columns
 from shardstream.schema import Schema
 
 _ALIGNMENT = 64
+_SMALL_BYTES = 2**15  # a tensor that shares a storage keeps all the others alive
 
 
 class Transformed(dict[str, Any]):
@@ -45,7 +46,8 @@ class Collate:
             return _collate(records)
         columns = {name: [record[name] for record in records] for name in records[0]}
         arrays = {name: np.array(values) for name, values in columns.items() if name not in self._lists}
-        return columns | (_in_one_storage(arrays) if get_worker_info() else to_batch(arrays))
+        small = {name: array for name, array in arrays.items() if array.nbytes <= _SMALL_BYTES}
+        return columns | to_batch(arrays) | (_in_one_storage(small) if small and get_worker_info() else {})
 
 
 def _in_one_storage(arrays: Mapping[str, np.ndarray]) -> dict[str, torch.Tensor]:
@@ -82,22 +84,22 @@ def _is_numeric(value: Any) -> bool:
     return isinstance(value, float) or (isinstance(value, numbers.Integral) and -(2**63) <= int(value) < 2**63)
 
 
-def map_tensors(batch: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """The batch with each of its tensors changed, in the same containers."""
+def map_tensors(batch: Any, change: Callable[[Any], Any], other: Callable[[Any], Any] = lambda item: item) -> Any:
+    """The batch with each of its tensors changed, in the same containers. `other` gets all that is neither."""
     if isinstance(batch, torch.Tensor):
         return change(batch)
     if isinstance(batch, MutableMapping):
         changed = copy.copy(batch)
-        changed.update({key: map_tensors(value, change) for key, value in batch.items()})
+        changed.update({key: map_tensors(value, change, other) for key, value in batch.items()})
         return changed
     if isinstance(batch, Mapping):
-        return {key: map_tensors(value, change) for key, value in batch.items()}
+        return {key: map_tensors(value, change, other) for key, value in batch.items()}
     if isinstance(batch, (list, tuple)) and not (batch and all(isinstance(item, (bytes, str)) for item in batch)):
-        items = [map_tensors(item, change) for item in batch]
+        items = [map_tensors(item, change, other) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if hasattr(batch, "__dataclass_fields__") and not isinstance(batch, type):
         changed = copy.copy(batch)
         for name in batch.__dataclass_fields__:
-            object.__setattr__(changed, name, map_tensors(getattr(batch, name), change))
+            object.__setattr__(changed, name, map_tensors(getattr(batch, name), change, other))
         return changed
-    return batch
+    return other(batch)

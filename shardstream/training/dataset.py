@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -63,7 +64,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
         if transform is not None and not callable(transform):
             raise UsageError(f"transform must be a function of one record, not {transform!r}.")
         self._batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
-        self.transform = transform
+        self.transform = getattr(self, "transform", None) if transform is None else transform  # or a subclass's
         self._given_rank = given_rank(rank, world_size)
         self._carried_rank: Rank | None = None
         settings = make_settings(shuffle=shuffle, seed=seed, drop_last=drop_last, even=even)
@@ -136,8 +137,16 @@ class ShardedIterableDataset(IterableDataset[Any]):
             return self._state_of_own_pass(last) if running else self._stream.checkpoints.save(upcoming)
         steps = whole_number("steps", steps)
         repeated = last and steps and upcoming == Position(last.start.epoch)  # set_epoch came again in mid-pass
-        start = last.start if last and (last.current or repeated) else upcoming
-        if num_workers is None and last is None and steps:
+        running = last if last and (last.current or repeated) else None
+        start = running.start if running else upcoming
+        if steps:
+            self._check_steps(steps, running)
+        if steps and running is None and num_workers is None:
+            if last is not None:
+                raise UsageError(
+                    f"steps is {steps}, but no pass has begun since the last set_epoch or load_state_dict. Save "
+                    "before set_epoch, or with steps=0 after it."
+                )
             warnings.warn("no pass has begun, so state_dict assumes num_workers=0. Pass num_workers=.", stacklevel=2)
         workers = (last.workers if last else 0) if num_workers is None else whole_number("num_workers", num_workers)
         start = start.on(self._place(workers)[1])
@@ -147,6 +156,22 @@ class ShardedIterableDataset(IterableDataset[Any]):
                 "loader's iter(): not those of earlier epochs, nor those from before a resume."
             )
         return self._stream.checkpoints.save(start.after(steps))
+
+    def _check_steps(self, steps: int, running: Pass | None) -> None:
+        """Steps become records through the batch size, and a stock loader never tells its own."""
+        if running and not running.stock:
+            return
+        if self._batch_size is None:
+            raise UsageError(
+                "state_dict(steps=n) needs to know how many records a step takes. Give the dataset the loader's "
+                "batch_size, or 1 if the loader does not batch."
+            )
+        progress = self._progress
+        if running and not running.workers and progress and progress.records <= (steps - 1) * self._batch_size:
+            raise UsageError(
+                f"steps is {steps}, but this pass has given only {progress.records} records, in batches of "
+                f"{self._batch_size}. Give the dataset and the loader the same batch_size, and count from iter()."
+            )
 
     def _state_of_own_pass(self, last: Pass | None) -> dict[str, Any]:
         """What torchdata's StatefulDataLoader asks for, in each process that reads."""
@@ -189,6 +214,12 @@ class ShardedIterableDataset(IterableDataset[Any]):
     def __getstate__(self) -> dict[str, Any]:
         """A spawned worker has no process group, so it is told the rank. Any other process finds its own."""
         return self.__dict__ | {"_carried_rank": self._rank if get_spawning_popen() else None}
+
+    def __copy__(self) -> ShardedIterableDataset:
+        """A copy has an epoch and a position of its own."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, _board=copy.copy(self._board), _progress=None, _restored=None)
+        return twin
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

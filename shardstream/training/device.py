@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -43,7 +43,17 @@ def _pin(tensor: torch.Tensor) -> torch.Tensor:
 def moved(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
     if device.type == "cuda":
         return _moved_ahead(batches, device)
-    return (map_tensors(batch, lambda tensor: tensor.to(device)) for batch in batches)
+    return (map_tensors(batch, lambda tensor: tensor.to(device), _mover(device)) for batch in batches)
+
+
+def _mover(device: torch.device) -> Callable[[Any], Any]:
+    """An object of the user's own moves itself. Its tensors are out of reach, so it cannot use the side stream."""
+
+    def move(item: Any) -> Any:
+        result = item.to(device) if callable(getattr(item, "to", None)) else None
+        return item if result is None else result
+
+    return move
 
 
 def _moved_ahead(batches: Iterator[Any], gpu: torch.device) -> Iterator[Any]:
@@ -80,4 +90,4 @@ def _hand_over(batch: Any, copied: Any, gpu: torch.device) -> Any:
         tensor.record_stream(current)
         return tensor
 
-    return map_tensors(batch, claim)
+    return map_tensors(batch, claim, _mover(gpu))

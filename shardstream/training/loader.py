@@ -78,6 +78,11 @@ class StreamLoader:
     ) -> None:
         if not isinstance(dataset, ShardedIterableDataset):
             raise UsageError(f"StreamLoader takes a ShardedIterableDataset, not {type(dataset).__name__}.")
+        if not type(dataset).__iter__.__module__.startswith("shardstream."):
+            raise UsageError(
+                f"{type(dataset).__name__} overrides __iter__, which StreamLoader would bypass, as it reads whole "
+                "batches. Move that work to transform= or batch_transform=, or use a stock DataLoader."
+            )
         if timeout is not None and not (isinstance(timeout, numbers.Real) and 0 <= timeout < 1e9):
             raise UsageError(f"timeout must be a number of seconds, not {timeout!r}.")
         self.dataset = dataset
@@ -144,9 +149,9 @@ class StreamLoader:
         steps = whole_number("steps", steps)
         running = self._pass
         if running is None or not running.open:
-            upcoming = self._next_pass()
-            longest = self.dataset._stream.plan(upcoming.start).steps_left(0)
-            self.dataset._board.post(upcoming.start.after(min(steps, longest)))
+            left_early = self._current()
+            start = (left_early if left_early and left_early.left else self._next_pass()).position
+            self.dataset._board.post(start.after(min(steps, self.dataset._stream.plan(start).steps_left(0))))
         elif steps and running.left:
             self._stop_reading(running)
             running.skipped += (steps := min(steps, running.left))
@@ -278,7 +283,7 @@ class StreamLoader:
             lane = Lane(feed.stream, plan, running.rank, 0, scope, self._depth)
             running.counters.append(lane.counters)
             return [feed.batches(lane, plan, running.rank, 0)]
-        if self._workers is None or not self._workers.alive:
+        if self._workers is None or not self._workers.alive or self._workers.feed.transform != feed.transform:
             if self._workers is not None:
                 self._workers.close()
             self._workers = Workers(feed, self.num_workers, get_context(self._context))

@@ -1,4 +1,4 @@
-"""Messages between a loader and its worker processes: a pickle, with its arrays beside it in one buffer."""
+"""Messages between a loader and its worker processes: a pickle, with its arrays beside it, in one write."""
 
 from __future__ import annotations
 
@@ -7,15 +7,17 @@ import pickle
 import socket
 import struct
 import traceback
+from collections import deque
+from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
 import torch
 
 from shardstream.errors import ShardstreamError, WorkerError
+from shardstream.formats.memory import from_heap
 
-_ALIGNMENT = 64
+_PARTS_A_CALL = 512
 _SMALL_BYTES = 2048  # an array below this is cheaper inside the pickle
 _BUFFER_BYTES = 4 * 2**20
 
@@ -43,7 +45,7 @@ def channel() -> tuple[socket.socket, socket.socket]:
     return ends
 
 
-def pack(message: Any) -> list[bytes | memoryview]:
+def pack(message: Any) -> list[memoryview]:
     """Pickle first and send later, so that what cannot be pickled raises before a byte has gone."""
     arrays: list[memoryview] = []
 
@@ -56,40 +58,37 @@ def pack(message: Any) -> list[bytes | memoryview]:
     pickled = io.BytesIO()
     _Pickler(pickled, 5, buffer_callback=stays_inside).dump(message)
     parts = [*arrays, pickled.getbuffer()]
-    packed: list[bytes | memoryview] = [struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))]
-    for part in parts:
-        packed += [part, bytes(-len(part) % _ALIGNMENT)]
-    return packed
+    return [memoryview(struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))), *parts]
 
 
-def send(end: socket.socket, packed: list[bytes | memoryview]) -> None:
-    for part in packed:
-        if len(part):
-            end.sendall(part)
+def send(end: socket.socket, packed: list[memoryview]) -> None:
+    _transfer(end.sendmsg, packed)
 
 
 def receive(end: socket.socket) -> Any:
-    """Raises EOFError when the other end has gone."""
-    (count,) = struct.unpack("<Q", _exactly(end, 8))
-    sizes = struct.unpack(f"<{count}Q", _exactly(end, 8 * count))
-    body = _exactly(end, sum(size + -size % _ALIGNMENT for size in sizes))
-    parts, at = [], 0
-    for size in sizes:
-        parts.append(body[at : at + size])
-        at += size + -size % _ALIGNMENT
-    return pickle.loads(parts[-1], buffers=parts[:-1])
+    """Raises EOFError if the sender has gone. Keeping one of a message's arrays does not keep the others."""
+
+    def exactly(*sizes: int) -> list[memoryview]:
+        parts = [from_heap(size).data for size in sizes]
+        _transfer(lambda views: end.recvmsg_into(views, 0, socket.MSG_WAITALL)[0], parts)
+        return parts
+
+    (count,) = struct.unpack("<Q", *exactly(8))
+    *arrays, pickled = exactly(*struct.unpack(f"<{count}Q", *exactly(8 * count)))
+    return pickle.loads(pickled, buffers=arrays)
 
 
-def _exactly(end: socket.socket, size: int) -> memoryview:
-    # Arrow's pool hands back pages that are already mapped, where malloc would fault in new ones for each message.
-    whole = memoryview(np.frombuffer(pa.allocate_buffer(size), np.uint8))
-    rest = whole
-    while len(rest):
-        received = end.recv_into(rest, 0, socket.MSG_WAITALL)
-        if not received:
+def _transfer(move: Callable[[list[memoryview]], int], parts: list[memoryview]) -> None:
+    """Move all of `parts`, none of which is empty, in as few system calls as will do."""
+    rest = deque(parts)
+    while rest:
+        moved = move(list(islice(rest, _PARTS_A_CALL)))
+        if not moved:
             raise EOFError
-        rest = rest[received:]
-    return whole
+        while rest and moved >= len(rest[0]):
+            moved -= len(rest.popleft())
+        if moved:
+            rest[0] = rest[0][moved:]
 
 
 class RemoteTraceback(Exception):

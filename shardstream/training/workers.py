@@ -23,6 +23,7 @@ from typing import Any
 import torch
 
 from shardstream.errors import UsageError, WorkerError
+from shardstream.formats.memory import keep_freed_pages
 from shardstream.order.plan import Plan
 from shardstream.order.settings import Position
 from shardstream.reading.lane import Lane
@@ -47,7 +48,8 @@ class Workers:
     """A set of processes, which serves one pass at a time."""
 
     def __init__(self, feed: Feed, count: int, context: Any) -> None:
-        self._feed = feed
+        self.feed = feed
+        keep_freed_pages()
         self._processes: list[Any] = []
         self._ends: list[socket.socket] = []
         self._finished: list[threading.Event] = []
@@ -67,7 +69,7 @@ class Workers:
     def _launch(self, context: Any, number: int) -> None:
         ours, theirs = wire.channel()
         self._ends.append(ours)
-        process = context.Process(target=_serve, args=(self._feed, number, theirs), name=f"shardstream-{number}")
+        process = context.Process(target=_serve, args=(self.feed, number, theirs), name=f"shardstream-{number}")
         process.daemon = True
         with theirs:
             try:
@@ -95,7 +97,7 @@ class Workers:
                 wire.send(end, wire.pack((plan.position, rank, scope.timeout)))
             counters.append(Counter())
             items = scope.background(self._receive(worker, counters[-1]), depth)
-            lanes.append(items if self._feed.runs_user_code else self._feed.batches(items, plan, rank, worker))
+            lanes.append(items if self.feed.runs_user_code else self.feed.batches(items, plan, rank, worker))
         if keep:
             scope.after_close(self._drain)
         return lanes

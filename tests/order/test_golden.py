@@ -26,6 +26,7 @@ CASES = {
     "one small unit": ([extent((500, 500, 10))], Settings(Shuffle()), START),
     "streamed": ([extent(*[(3000, 3000, 100)] * 20, stream_bytes=5000)], Settings(Shuffle(400_000)), START),
     "mixture": (MIXED, SETTINGS, START),
+    "coarse mixture": ([extent((9000, 5, 60)), extent((50, 50, 8), quota=400)], SETTINGS, START),
     "unshuffled mixture": (MIXED, Settings(), START),
     "large": ([extent(*[(2327, 1, 110_000)] * 550)], Settings(Shuffle()), START),
     "huge": ([extent(*[(100_000, 25, 2600)] * 20_000)], Settings(Shuffle()), Position().on(Topology(512, 8, 64))),

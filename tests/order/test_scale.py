@@ -67,3 +67,15 @@ def test_streamed_units_are_interleaved_and_each_is_read_front_to_back():
         for first, count, segment in zip(*(part.tolist() for part in visit.blocks), strict=True):
             assert first == reached.get(segment, segment * 2000)
             reached[segment] = first + count
+
+
+def test_a_small_source_in_one_row_group_reaches_every_window_of_a_mixture():
+    extents = [extent(*[(500_000, 4000, 200)] * 8), extent((50_000, 50_000, 20))]
+    plan = Plan(extents, Settings(Shuffle(64 * 2**20)), Position().on(Topology(4, 1, 64)))
+    shares = [np.mean(visit.ids() >= 4_000_000) for rank in range(4) for visit in plan.visits(rank, 0)]
+    assert 0.5 < min(shares) * 81 <= max(shares) * 81 < 1.5
+
+
+def test_every_rank_sees_all_parts_of_one_sorted_row_group_that_fits_the_buffer():
+    plan = Plan([extent((20_000, 20_000, 3000))], SHUFFLED, Position().on(Topology(4, 1, 64)))
+    assert set((next(plan.visits(0, 0)).ids()[:256] // 2000).tolist()) == set(range(10))

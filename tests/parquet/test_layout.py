@@ -163,16 +163,16 @@ def test_any_blocks_in_any_order(tmp_path, seed):
 
 
 def _peak_of_window(catalog, blocks, reader=None):
-    """The most that Arrow's pool, where windows live, holds between the steps of loading one."""
+    """The most that Arrow's pool and the window's own allocator hold between the steps of loading one."""
     reader = reader or parquet.reader(catalog, catalog.manifest.schema)
     records = sum(block.stop - block.start for block in blocks)
-    window = reader.window(blocks, np.arange(records)[::-1])
-    sizes = []
+    sizes, own = [], []
+    window = reader.window(blocks, np.arange(records)[::-1], lambda size: own.append(size) or np.empty(size, np.uint8))
     for number in range(len(blocks)):
         window.fetch(number)
         sizes.append(pa.total_allocated_bytes())
     window.seal()
-    return max([*sizes, pa.total_allocated_bytes()]), window.take(0, 1)
+    return max([*sizes, pa.total_allocated_bytes()]) + sum(own), window.take(0, 1)
 
 
 @pytest.mark.parametrize("kind", ["numbers", "blobs", "ragged", "nullable"])

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from shardstream import Mix, SchemaError, ShardedDataset, Shuffle, UsageError
+from shardstream import Mix, SchemaError, ShardedDataset, ShardedIterableDataset, Shuffle, UsageError
 from shardstream.schema import Column, parse_column
 from tests.support.datasets import numbered, write_dataset
 from tests.training.loading import dataset, fast, numbers, real, stock
@@ -168,3 +168,36 @@ def test_random_access(tmp_path, format, compression):
         sampler = DistributedSampler(records, 2, rank)
         batches = numbers(DataLoader(records, batch_size=64, sampler=sampler, num_workers=2 * rank))
         assert [n for batch in batches for n in batch] == list(sampler)
+
+
+def test_a_repeated_index_gets_a_record_of_its_own(varied):
+    def shift(record):
+        record["tokens"] += 100
+        return record["tokens"].tolist()
+
+    assert ShardedDataset(varied, transform=shift).__getitems__([2, 3, 2]) == [[102] * 2, [103] * 2, [102] * 2]
+
+
+def test_a_subclass_is_never_silently_bypassed(hundred):
+    class Doubled(ShardedIterableDataset):
+        def transform(self, record):
+            return {"n": 2 * record["n"]}
+
+    class Filtered(ShardedIterableDataset):
+        def __iter__(self):
+            return (record for record in super().__iter__() if record["n"] % 2)
+
+    assert numbers(fast(Doubled(hundred, batch_size=2)))[1] == [4, 6]
+    with pytest.raises(UsageError, match="overrides __iter__"):
+        fast(Filtered(hundred))
+
+
+def test_persistent_workers_follow_a_change_of_transform(hundred):
+    with fast(dataset(hundred), 1, persistent_workers=True) as loader:
+        assert numbers(loader)[0][1] == 1
+        loader.dataset.transform = lambda record: {"n": -record["n"]}
+        assert numbers(loader)[0][1] == -1
+
+
+def test_an_object_that_can_move_itself_is_asked_to(hundred):
+    assert next(iter(fast(dataset(hundred), device="meta", collate_fn=lambda _: torch.nn.Linear(1, 1)))).weight.is_meta

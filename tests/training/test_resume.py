@@ -1,16 +1,18 @@
 """Checkpoints through StreamLoader, the stock DataLoader and torchdata."""
 
+import copy
 import json
 from collections import Counter
 from itertools import islice
 
 import numpy as np
 import pytest
+from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from shardstream import CheckpointError, Mix, Shuffle, UsageError
+from shardstream import CheckpointError, Mix, Shuffle, TransformError, UsageError
 from tests.support.datasets import numbered
-from tests.training.loading import add_noise, dataset, fast, numbers, real, stock
+from tests.training.loading import add_noise, dataset, fail_on_37, fast, numbers, real, stock
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 SMALL_BUFFER = Shuffle(20_000)
@@ -57,7 +59,7 @@ def test_a_stock_loader_resumes_from_the_steps_that_the_loop_counted(hundred, wo
         seen += numbers(islice(stock(train, workers), steps))
         state = train.state_dict(steps=steps)
     assert seen == unbroken
-    with pytest.raises(UsageError, match="only 8 batches"):
+    with pytest.raises(UsageError, match="steps is 13, but this pass has"):
         train.state_dict(steps=13)
 
 
@@ -205,3 +207,29 @@ def test_state_dict_does_not_guess_how_far_workers_have_read(hundred):
     next(iter(stock(train, 2)))
     with pytest.raises(UsageError, match="steps=n"):
         train.state_dict()
+
+
+def test_steps_are_refused_where_they_cannot_be_turned_into_records(hundred):
+    for batch_size, message in ((None, "how many records a step takes"), (20, "same batch_size")):
+        train = dataset(hundred, batch_size=batch_size)
+        list(islice(DataLoader(train, batch_size=10), 5))
+        with pytest.raises(UsageError, match=message):
+            train.state_dict(steps=5)
+    train.set_epoch(1)
+    with pytest.raises(UsageError, match="Save before set_epoch"):
+        train.state_dict(steps=2)
+
+
+def test_skip_after_an_error_goes_on_past_the_bad_batch(hundred):
+    loader, seen = fast(dataset(hundred, transform=fail_on_37)), []
+    with pytest.raises(TransformError):
+        seen.extend(loader)
+    loader.skip(1)
+    assert real([*seen, *loader]) == [*range(32), *range(40, 101)]
+
+
+def test_a_copy_of_a_dataset_does_not_use_up_its_position(hundred):
+    loader = fast(dataset(hundred))
+    loader.skip(10)
+    list(fast(copy.copy(loader.dataset)))
+    assert real(loader) == list(range(80, 101))

@@ -80,9 +80,7 @@ class SliceHolder:
         self._order = order
         self._pieces: dict[int, Any] = {}
         self._firsts = np.zeros(0, np.int64)
-        self._spans = _array(
-            allocate, (2, records), np.uint32
-        )  # of each record in its piece, which Arrow keeps under 2**31
+        self._spans = _array(allocate, (2, records), np.uint32)  # in each record's piece, which is under 2**31
         self._nulls = np.zeros(records, bool)
 
     def put(self, at: int, array: pa.Array) -> None:
