@@ -13,8 +13,9 @@ from typing import Any
 from shardstream.catalog import Catalog
 from shardstream.errors import AccessError, DamagedError, DataError, NotFoundError, UsageError
 from shardstream.formats import get_format
+from shardstream.formats.files import listed_entries
 from shardstream.manifest import META_DIR, Manifest, Shard, manifest_path, read_manifest
-from shardstream.reading.finding import Source, find_shards, name_source
+from shardstream.reading.finding import Source, find_shards, map_files, name_source
 from shardstream.reading.opening import catalog_of, published_version
 from shardstream.storage import Entry, Store, is_junk, unfinished_name
 
@@ -66,7 +67,7 @@ def verify(
     if not isinstance(source, (str, os.PathLike)) and len(source) == 1:
         source = source[0]
     report = Report(name_source(source), quick)
-    run = partial(_run, report, workers, on_progress or (lambda done, total: None))
+    run = partial(_run, report, on_progress or (lambda done, total: None), workers=workers)
     if isinstance(source, (str, os.PathLike)):
         home = Store(source, storage_options)
         if versions := _listed_versions(home) or range(1, published_version(home) + 1):
@@ -118,7 +119,10 @@ def _verify_dataset(
         report.strays = [entry.path for entry in listing if _is_stray(entry.path, known)]
     report.format, report.version = chosen.format, chosen.version
     catalog = catalog_of(home, chosen)
-    run(catalog.data, [(shard.bytes, partial(_check_shard, catalog, shard, report.quick)) for shard in chosen.shards()])
+    if chosen.format == "files" and report.quick:  # a page at a time: each looks at many objects at once
+        run(catalog.data, [(page.bytes, partial(_check_listed, catalog, page)) for page in chosen.shards()], workers=1)
+    else:
+        run(catalog.data, [(s.bytes, partial(_check_shard, catalog, s, report.quick)) for s in chosen.shards()])
 
 
 def _paths(manifest: Manifest) -> Iterable[str]:
@@ -135,14 +139,27 @@ def _is_stray(path: str, known: set[str]) -> bool:
     return path not in known and not path.startswith(_BOOKKEEPING) and (path.startswith(META_DIR) or not is_junk(path))
 
 
+def _misplaced(store: Store, what: str, listed: Entry) -> list[str]:
+    entry, place = store.stat(listed.path), store.locate(listed.path)
+    if entry is None:
+        return [f"{place}: the {what} is missing. {_RESTORE}"]
+    if entry.size != listed.size:
+        return [f"{place}: the {what} has {entry.size} bytes, and the manifest says {listed.size}. {_RESTORE}"]
+    return []
+
+
+def _check_listed(catalog: Catalog, page: Shard) -> tuple[int, list[str]]:
+    try:
+        entries = listed_entries(catalog, page)
+    except DataError as error:
+        return page.records, [str(error)]
+    found = map_files(catalog.data, partial(_misplaced, catalog.data, "object"), entries)
+    return page.records, [line for lines in found for line in lines]
+
+
 def _check_shard(catalog: Catalog, shard: Shard, quick: bool) -> tuple[int, list[str]]:
-    damage = []
-    if catalog.manifest.format != "files":
-        entry, place = catalog.data.stat(shard.path), catalog.data.locate(shard.path)
-        if entry is None:
-            damage.append(f"{place}: the shard is missing. {_RESTORE}")
-        elif entry.size != shard.bytes:
-            damage.append(f"{place}: the shard has {entry.size} bytes, and the manifest says {shard.bytes}. {_RESTORE}")
+    loose = catalog.manifest.format == "files"
+    damage = [] if loose else _misplaced(catalog.data, "shard", Entry(shard.path, shard.bytes))
     if not quick and not damage:
         try:
             damage.extend(get_format(catalog.manifest.format).verify(catalog, shard))
@@ -169,7 +186,7 @@ def _check_in_place(store: Store, entry: Entry, name: str, quick: bool) -> tuple
 
 
 def _run(
-    report: Report, workers: int | None, on_progress: Progress, store: Store, checks: Sequence[tuple[int, _Check]]
+    report: Report, on_progress: Progress, store: Store, checks: Sequence[tuple[int, _Check]], workers: int | None
 ) -> None:
     """Run `checks`, each given with its bytes, and report their damage in their order."""
     if workers is None:

@@ -201,6 +201,10 @@ def reader(catalog: Catalog, schema: Schema) -> _Reader:
     return _Reader(catalog, schema)
 
 
+def listed_entries(catalog: Catalog, shard: Shard) -> list[Entry]:
+    return _read_page(catalog, shard).entries(0, shard.records)
+
+
 def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
     """Read every object of a page. Loose objects have no checksums of ours, so only absence and size can tell."""
     try:

@@ -1,13 +1,19 @@
-"""Files that would lose or repeat records unnoticed."""
+"""Files that would lose or repeat records unnoticed, and files that differ from each other."""
 
+from decimal import Decimal
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from shardstream import ShardedIterableDataset, ShardWriter
-from shardstream.errors import DamagedError
+from shardstream.building.verify import verify
+from shardstream.errors import DamagedError, SchemaError
 from shardstream.reading.opening import open_catalog
 from shardstream.storage import Store
+from tests.inspection.commands import run
+from tests.parquet.helpers import read, types_of
 
 
 @pytest.mark.parametrize(("format", "compression"), [("parquet", None), ("tfrecord", None), ("tfrecord", "gzip")])
@@ -30,3 +36,25 @@ def test_a_list_whose_patterns_overlap_warns(tmp_path):
         pq.write_table(pa.table({"x": [1]}), tmp_path / f"{name}.parquet")
     with pytest.warns(UserWarning, match="b.parquet 2 times"):
         assert open_catalog([tmp_path / "*.parquet", tmp_path / "b*"]).manifest.records == 3
+
+
+def test_a_quick_verify_looks_for_each_loose_object(tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_text(name)
+    run("index", tmp_path, "--files")
+    assert verify(tmp_path, quick=True).ok
+    (tmp_path / "a").unlink()
+    (tmp_path / "c").write_text("longer")
+    gone, resized = verify(tmp_path, quick=True).damage
+    assert "/a: the object is missing" in gone and "/c: the object has 6 bytes" in resized
+
+
+def test_decimals_and_times_take_the_finest_precision(tmp_path):
+    times = np.array([1], "M8[ns]"), np.array(["2021"], "M8[us]"), np.array(["9999"], "M8[us]")
+    prices = [Decimal("100.5"), Decimal("1.255"), Decimal("0")]
+    for name, time, price in zip("abc", times, prices, strict=True):
+        pq.write_table(pa.table({"time": time, "price": [price]}), tmp_path / f"{name}.parquet")
+    assert types_of(tmp_path) == {"time": "timestamp[ns]", "price": "decimal128(6, 3)"}
+    assert read(tmp_path / "[ab].parquet") == {"time": [times[0][0], times[1][0]], "price": prices[:2]}
+    with pytest.raises(SchemaError, match=r"c.parquet, row group 0: column 'time'.*without loss"):
+        read(tmp_path)

@@ -44,7 +44,8 @@ def is_mixed(column: Column) -> bool:
 def mixed_text(column: Column) -> str:
     return (
         f"feature {column.name!r} is {column.encoding.removeprefix(MIXED)}, and a column has one type. Name the other "
-        f"features in columns=, or read each record's bytes with columns={{'{RECORD_COLUMN.name}': 'byte'}}."
+        f"features in columns=, or read each record's bytes with columns={{'{RECORD_COLUMN.name}': 'byte'}} "
+        "(in `build`, --input-format tfrecord-bytes)."
     )
 
 
