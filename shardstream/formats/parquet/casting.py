@@ -20,6 +20,8 @@ def conform(array: pa.Array, column: Column) -> pa.Array:
     """`array` as `column.arrow`. Raw bytes are left for `to_values`, which also checks shapes."""
     if array.null_count and not column.nullable:
         raise SchemaError(f"column {column.name!r} is {column.type_text}, but it holds a null")
+    if array.type == column.arrow:
+        return array
     if column.numpy is not None and column.shape and (pa.types.is_struct(array.type) or _is_bytes(array.type)):
         return _raw_in_shape(array, column)
     try:
