@@ -61,7 +61,9 @@ class RecordBuffer:
             self._bytes += 16 * len(value)
             plain = _SCALARS.issuperset(map(type, value))
             items = list(value) if plain else [self._copy(item, depth + 1) for item in value]
-            return items if isinstance(value, list) else tuple(items)
+            if isinstance(value, list):
+                return items
+            return value._make(items) if hasattr(value, "_make") else tuple(items)
         self._bytes += size if type(size := getattr(value, "nbytes", None)) is int else 4096
         if hasattr(value, "detach") and hasattr(value, "clone"):  # a tensor, without importing torch
             return value.detach().clone()
@@ -71,8 +73,20 @@ class RecordBuffer:
             return value  # nothing that can be stored either, which the converter explains
 
 
+def is_frame(value: Any) -> bool:
+    return hasattr(type(value), "iloc") and hasattr(type(value), "columns")
+
+
+def frame_table(frame: Any) -> pa.Table:
+    """An index with a name, as `set_index` and `groupby` leave, is data. One without only numbers the rows."""
+    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    return pa.Table.from_pandas(frame.reset_index(named) if named else frame, preserve_index=False)
+
+
 def arrow_batches(value: Any) -> list[pa.RecordBatch] | None:
-    """The batches of an Arrow batch or table, or None for anything else."""
+    """The batches of an Arrow batch or table or of a pandas frame, or None for anything else."""
+    if is_frame(value):
+        value = frame_table(value)
     if isinstance(value, pa.RecordBatch):
         return [value]
     return value.to_batches() if isinstance(value, pa.Table) else None

@@ -8,13 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
 from shardstream.building.code import Code
 from shardstream.building.inference import Converter, RecordError
+from shardstream.building.inference.misfit import Misfit, brief
+from shardstream.building.inference.values import to_arrow
 from shardstream.building.receipts import MAX_REASON_CHARS, Skipped
-from shardstream.building.records import RecordBuffer, arrow_batches, copy_batch
+from shardstream.building.records import RecordBuffer, arrow_batches, copy_batch, is_frame
 from shardstream.building.usercode import describe_failure
 from shardstream.errors import BuildError, DataError, SchemaError, ShardstreamError, TransformError
 
@@ -103,7 +104,7 @@ class Pipeline:
             step = (share - before) / len(batch)
             for row, record in enumerate(batch.records()):
                 self._share = before + step * (row + 1)
-                self._transform_record(partial(self._transform, record), partial(batch.place, row))
+                self._transform_record(_outputs(partial(self._transform, record)), partial(batch.place, row))
                 self._tick(self._share)
             self._flush()  # the places in the buffer keep their whole source batch alive
         self._tick(share)
@@ -113,7 +114,8 @@ class Pipeline:
         self._share = 1.0
         flush = getattr(self._transform, "flush", None)
         if callable(flush):
-            self._transform_record(flush, lambda: f"flush(), after {self._last()}")
+            outputs = _batch_outputs if self._batched else _outputs
+            self._transform_record(outputs(flush), lambda: f"flush(), after {self._last()}")
             self._flush()
 
     def _failed(self, error: BaseException, place: str, remark: str = "") -> None:
@@ -122,9 +124,8 @@ class Pipeline:
         failure.__cause__ = error
         self._reject(failure, place, reason + remark)
 
-    def _transform_record(self, call: Callable[[], Any], place: Callable[[], str]) -> None:
+    def _transform_record(self, outputs: Iterator[Any], place: Callable[[], str]) -> None:
         mark, passed_on = len(self._places), False
-        outputs = _outputs(call)
         while True:
             try:
                 output = next(outputs, None)
@@ -149,9 +150,9 @@ class Pipeline:
         """`first` is the row of the source's batch at which `batch` starts."""
         span = place(first) if len(batch) == 1 else f"{place(first)} to {place(first + len(batch) - 1)}"
         try:
-            outputs = list(_batch_outputs(transform(batch)))
+            outputs = list(_batch_outputs(partial(transform, batch)))
         except (Exception, SystemExit) as error:
-            if len(batch) == 1 or not self._max_errors or isinstance(error, _Misfit):
+            if len(batch) == 1 or not self._max_errors:
                 self._failed(error, span)
                 return
         else:
@@ -198,7 +199,7 @@ class _Misfit(SchemaError):
 
 def _outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordBatch]:
     result = call()
-    many = isinstance(result, Iterable) and not isinstance(result, _SINGLE)
+    many = isinstance(result, Iterable) and not isinstance(result, _SINGLE) and not is_frame(result)
     for item in result if many else (result,):
         if isinstance(item, Mapping):
             yield item
@@ -209,23 +210,46 @@ def _outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordB
             raise _Misfit(f"the transform returned {found}, where a dict of columns, several, or None is expected")
 
 
-def _batch_outputs(result: Any) -> Iterator[pa.RecordBatch]:
+def _batch_outputs(call: Callable[[], Any]) -> Iterator[pa.RecordBatch]:
+    result = call()
     for item in result if isinstance(result, Iterator | list | tuple) else (result,):
         if isinstance(item, Mapping):
-            item = pa.table({name: _column(values) for name, values in item.items()})
+            item = _table(item)
         if (batches := arrow_batches(item)) is not None:
             yield from map(copy_batch, batches)
         elif item is not None:
             raise _Misfit(
-                f"the batch transform returned {type(item).__name__}, where an Arrow batch or table, a dict of "
-                "columns, several of these, or None is expected"
+                f"the batch transform returned {type(item).__name__}, where an Arrow batch or table, a pandas "
+                "frame, a dict of columns, several of these, or None is expected"
             )
 
 
-def _column(values: Any) -> Any:
-    """Arrow takes only flat NumPy arrays."""
-    if isinstance(values, np.ndarray) and values.ndim > 1 and values.size:
-        return pa.FixedSizeListArray.from_arrays(
-            pa.array(_column(values.reshape(-1, *values.shape[2:]))), values.shape[1]
+def _table(columns: Mapping[Any, Any]) -> pa.Table:
+    arrays = {}
+    for name, values in columns.items():
+        if not isinstance(name, str):
+            raise _Misfit(f"the batch transform returned a column named {brief(name)}, which is not text")
+        try:
+            arrays[name] = _column(values)
+        except Misfit as misfit:
+            raise _Misfit(f"the batch transform's column {name!r} {str(misfit).removesuffix('.')}") from misfit
+    if len(set(map(len, arrays.values()))) > 1:
+        lengths = ", ".join(f"{name!r} has {len(array)}" for name, array in list(arrays.items())[:20])
+        raise _Misfit(f"the batch transform returned columns of different lengths ({lengths})")
+    return pa.table(arrays)
+
+
+def _column(values: Any) -> pa.Array | pa.ChunkedArray:
+    """Values are read as those of records are, since pyarrow's own inference changes some."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    if isinstance(values, _SINGLE) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+        raise Misfit(
+            f"is the one value {brief(values)}, where a list or array with a value for each row is expected. "
+            "A dict is a set of columns here; to return records, use --transform."
         )
-    return values.tolist() if isinstance(values, np.ndarray) and values.ndim > 1 else values
+    if hasattr(values, "iloc"):
+        return pa.array(values)  # a pandas series, whose missing values are nulls
+    if not hasattr(values, "__array__"):
+        return to_arrow(list(values))
+    return to_arrow([values]).flatten()

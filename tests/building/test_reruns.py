@@ -20,11 +20,6 @@ def source(tmp_path):
     return numbers(tmp_path / "raw" / "in.jsonl", 60)
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 def test_a_rerun_does_only_the_missing_tasks_with_any_task_count(source, out):
     seen = []
 

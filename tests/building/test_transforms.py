@@ -18,11 +18,6 @@ def source(tmp_path):
     return numbers(tmp_path / "in.jsonl", 40)
 
 
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
 @pytest.mark.parametrize("format", ["tfrecord", "parquet"])
 def test_a_transform_gives_none_one_or_many_and_may_reuse_its_buffers(source, out, format):
     record = {"n": 0, "row": np.zeros(2, np.int16)}

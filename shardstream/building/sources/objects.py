@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from shardstream.building import usercode
 from shardstream.building.inference import Converter
+from shardstream.building.records import RecordBuffer, frame_table, is_frame
 from shardstream.building.sources.base import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -57,9 +58,9 @@ def _make(code: str) -> Any:
 def _usable(dataset: Any, name: str) -> Any:
     if isinstance(dataset, pa.RecordBatch):
         return pa.Table.from_batches([dataset])
-    if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):
+    if is_frame(dataset):
         try:
-            return pa.Table.from_pandas(dataset, preserve_index=False)
+            return frame_table(dataset)
         except (pa.ArrowException, ValueError, OverflowError) as error:
             raise SchemaError(f"{name} has no Arrow form ({error}). Give each column one type.") from error
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
@@ -172,20 +173,21 @@ class Reader:
                 start += len(batch)
 
     def _items(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
-        records, indices, weight = [], [], 0
+        # Copies, since a dataset may fill one buffer for every item, and a transform may change its record.
+        buffer, indices, weight = RecordBuffer(), [], 0
         for index in range(piece.start, piece.stop):
             try:
                 record = as_record(self._dataset[index])
+                buffer.add(record)
             except Exception as error:
                 failure = TransformError(f"the dataset failed: {usercode.describe_failure(error)}")
                 failure.__cause__ = error
                 on_error(f"{self._name}, item {index}", failure)
                 continue
-            records.append(dict(record))  # a transform may change its record, and a dataset may reuse one
             indices.append(index)
             weight += _weight(record)
-            if weight >= BATCH_BYTES or len(records) >= BATCH_ROWS:
-                yield self._batch(records, indices, piece)
-                records, indices, weight = [], [], 0
-        if records:
-            yield self._batch(records, indices, piece)
+            if weight >= BATCH_BYTES or len(indices) >= BATCH_ROWS:
+                yield self._batch(buffer.take(), indices, piece)
+                indices, weight = [], 0
+        if indices:
+            yield self._batch(buffer.take(), indices, piece)
