@@ -19,7 +19,7 @@ from shardstream.building.code import Code
 from shardstream.building.commit import no_records
 from shardstream.building.mixing import seeded
 from shardstream.building.plan import Draft
-from shardstream.building.sizing import SHUFFLED_PIECES, Sizing, cut
+from shardstream.building.sizing import MB, SHUFFLED_PIECES, Sizing, cut
 from shardstream.building.sources import Piece, plan_source
 from shardstream.building.sources.objects import is_object
 from shardstream.building.sources.options import SourceOptions
@@ -28,6 +28,9 @@ from shardstream.errors import UsageError
 from shardstream.manifest import digest
 from shardstream.storage import Store, expand_lazily
 from shardstream.storage.locations import parse
+
+_CUT_ANYWHERE = ("files", "code", "object")
+_FEW_PIECES = 16  # shuffled together
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,12 @@ class Input:
     def draft(self, recipe: Recipe, sizing: Sizing, out: Store) -> Draft:
         declared = None if recipe.transform else recipe.layout.schema
         listing = plan_source(
-            self.source, self.options, self.storage_options, piece_bytes=sizing.piece_bytes, declared=declared
+            self.source,
+            self.options,
+            self.storage_options,
+            piece_bytes=sizing.piece_bytes,
+            declared=declared,
+            transformed=recipe.transform is not None,
         )
         for note in listing.notes:
             warnings.warn(note, stacklevel=2)
@@ -109,9 +117,24 @@ class Input:
                 raise _overlap(out, self.name)
         if listing.schema and not recipe.transform and not declared:
             spec["output_schema"] = [replace(column, encoding="").to_json() for column in listing.schema]
+        if recipe.seed is not None and spec["kind"] not in _CUT_ANYWHERE:
+            _warn_if_coarse(pieces, sizing)
         tasks = _deal(pieces, sizing, recipe.seed)
         weights = [max(sum(piece.weight for piece in task), 1) for task in tasks]
         return Draft(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
+
+
+def _warn_if_coarse(pieces: Sequence[Piece], sizing: Sizing) -> None:
+    total = sum(piece.weight for piece in pieces)
+    mixed = sizing.mixed_bytes(total)
+    coarse = sum(piece.weight for piece in pieces if piece.weight > max(mixed / _FEW_PIECES, MB))
+    if total > 2 * mixed and coarse > total / 2:
+        warnings.warn(
+            "--shuffle will mix this source only coarsely: compressed files and large row groups cannot be cut into "
+            "small pieces, so each shard draws on a few stretches of it. If it is sorted, build it without --shuffle "
+            "first, and then build from that dataset with --shuffle.",
+            stacklevel=2,
+        )
 
 
 def _deal(pieces: Sequence[Piece], sizing: Sizing, seed: int | None) -> list[list[Piece]]:

@@ -29,6 +29,7 @@ MAX_TASK_PIECES = 50_000
 MAX_PIECES = 1_000_000  # that files are cut into; every file is at least one
 MAX_PACKED_BYTES = 16 * 2**30  # bounds the work left to the last machine of an array job
 SHUFFLED_PIECES = 256  # that are mixed together, where pieces can be that small
+TRANSFORMED_PIECES = 64  # the fewest for a shuffled task that runs the user's code
 PLAIN_TASK_BYTES = 32 * MB
 
 T = TypeVar("T")
@@ -57,9 +58,14 @@ class Sizing:
         weight = self.task_weight(total)
         size = weight / 4
         if self.shuffled:
-            mixed = max(weight, min(self.shard_bytes, 64 * MB))  # packing shuffles several tasks' records together
-            size = min(size, max(mixed / SHUFFLED_PIECES, min(total / (4 * SHUFFLED_PIECES), MB / 16)))
+            size = min(size, self.mixed_bytes(total) / SHUFFLED_PIECES)
+            if not self.plain:  # the output may be far larger, as from a table of paths, and then is never packed
+                size = min(size, weight / TRANSFORMED_PIECES)
         return math.ceil(max(size, total / MAX_PIECES, 1))
+
+    def mixed_bytes(self, total: int) -> float:
+        """How much input is shuffled together: a task's, or that of the several which are packed into a shard."""
+        return max(self.task_weight(total), min(self.shard_bytes, 64 * MB))
 
     def keep_bytes(self, weights: Sequence[int]) -> int:
         if len(weights) == 1:

@@ -71,6 +71,7 @@ class Planning:
     declared: Mapping[str, Column]
     facts: dict[str, Any] = field(default_factory=dict)  # JSON that the kind's reader needs
     notes: list[str] = field(default_factory=list)
+    transformed: bool = False  # the records go to a transform, not straight into shards
 
     def steps(self, total: int) -> tuple[int, int]:
         return piece_steps(self.sizing, total)

@@ -28,6 +28,7 @@ from shardstream.building.sources.base import (
 from shardstream.building.sources.jsonvalues import explain, iter_values, spans_lines
 from shardstream.building.sources.streams import HEAD_BYTES, Stream, StreamSource, cut_streams, not_utf8
 from shardstream.building.sources.tables.readings import retype
+from shardstream.building.sources.wrappers import refuse_wrapper, unwrapped
 from shardstream.errors import DataError
 from shardstream.schema import Column
 
@@ -40,6 +41,8 @@ _Found = tuple[int, Any, int]
 def plan(planning: Planning) -> list[Piece]:
     kind = planning.facts["kind"]
     planning.facts["types"] = [column.to_json() for column in planning.declared.values() if kind != "text"]
+    if kind == "json" and planning.options.records_at is None and not planning.transformed:
+        refuse_wrapper(planning)
 
     def cut(stream: Stream, step: int) -> list[Piece] | None:
         if kind == "text" or not spans_lines(stream.head, kind):
@@ -104,6 +107,8 @@ class Reader(StreamSource):
         else:
             place = self._line_places(piece)
             found = self._lines(stream, piece, place, on_error)
+        if self.options.records_at not in (None, "."):
+            found, place = unwrapped(found, self.options.records_at, place, on_error)
         for numbers, records, weight in _batched(found if kind == "text" else _objects(found, place, on_error)):
             if faults := self._retype(records):
                 for row in sorted(faults):

@@ -12,6 +12,7 @@ INPUT_FORMATS = ("files", "parquet", "csv", "tsv", "jsonl", "json", "text", "tfr
 MAX_SKIPPED_ROWS = 10_000
 
 _FORMAT_ALIASES = {"ndjson": "jsonl", "txt": "text", "lines": "text", "tar": "webdataset", "wds": "webdataset"}
+_TEXT_OPTIONS = "input_format classes column_types records_at encoding delimiter quote null_values".split()  # noqa: SIM905
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
 
@@ -27,6 +28,7 @@ class SourceOptions:
     label_from_folder: bool = _option("Add `label` and `class` from the sub-folder that each file lies in.", False)
     classes: str | None = _option("The class folders in label order, as in cat,dog. Default: those found, sorted.")
     column_types: str | None = _option("Types for columns of a CSV or JSON input, as in zip:string,price:float32.")
+    records_at: str | None = _option("The key of a JSON object's list of records, as in data or a.b; `.` for itself.")
     encoding: str | None = _option("The text encoding, such as windows-1252. Default: UTF-8, or what a BOM says.")
     delimiter: str | None = _option("The character between a table's fields, or `tab`. Detected if not given.")
     quote: str | None = _option("The character that quotes a table's fields, or `none`. Default: the double quote.")
@@ -47,7 +49,7 @@ class SourceOptions:
                 if name != "column_types" and any("," in str(part) for part in parts):
                     raise UsageError(f"{_flag(name)} cannot take a name with a comma in it. Rename that one.")
                 object.__setattr__(self, name, ",".join(map(str, parts)))
-        for name in ("input_format", "classes", "column_types", "encoding", "delimiter", "quote", "null_values"):
+        for name in _TEXT_OPTIONS:
             if not isinstance(getattr(self, name), (str, type(None))):
                 raise UsageError(f"{_flag(name)} takes text, not {getattr(self, name)!r}.")
         for name in ("skip_rows", "header_rows", "skip_footer"):

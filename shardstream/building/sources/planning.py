@@ -29,8 +29,8 @@ _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "files": (files, ("label_from_folder", "classes")),
     "csv": (tables, _TABLE),
     "tsv": (tables, _TABLE),
-    "jsonl": (lines, _JSON),
-    "json": (lines, _JSON),
+    "jsonl": (lines, (*_JSON, "records_at")),
+    "json": (lines, (*_JSON, "records_at")),
     "text": (lines, ("encoding", "trim", "keep_blank_lines")),
     "webdataset": (archives, ()),
     "parquet": (parquet, ()),
@@ -58,6 +58,7 @@ def plan_source(
     *,
     piece_bytes: int | Callable[[int], int],
     declared: Schema | None = None,
+    transformed: bool = False,
 ) -> SourcePlan:
     """`piece_bytes` may be a function of the whole source's weight. `declared` gives types to the input's columns."""
     sizing = piece_bytes if callable(piece_bytes) else lambda _: piece_bytes
@@ -79,7 +80,7 @@ def plan_source(
     if kind in ("parquet", "tfrecord"):
         refuse_stale_shards(store, listed, entries, source)
     facts = {"kind": kind, "root": store.url, "typed": [column.name for column in typed if column != OTHERS]}
-    planning = Planning(store, entries, options, sizing, types, facts, notes)
+    planning = Planning(store, entries, options, sizing, types, facts, notes, transformed)
     pieces = _KINDS[kind][0].plan(planning)
     if not pieces or (kind != "files" and not any(entry.size for entry in entries)):
         raise DataError(f"{name_source(source)} holds no records. Check that it was exported or downloaded whole.")
