@@ -17,12 +17,13 @@ from shardstream.building.engines import Placement
 from shardstream.building.finishing import commit_build
 from shardstream.building.inputs import Input
 from shardstream.building.plan import FIRST_KEY, Draft
-from shardstream.building.settings import DEFAULT_SHARD_SIZE, Layout, parse_size, whole_number
+from shardstream.building.settings import DEFAULT_SHARD_SIZE, Layout, parse_size
 from shardstream.building.sizing import Sizing
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.tasks import BuildJob, Recipe
 from shardstream.errors import StoreError, UsageError
 from shardstream.manifest import Manifest
+from shardstream.order.settings import whole_number
 from shardstream.storage import Store
 
 LIGHT_BYTES = 16 * 2**20  # copying less than this takes less time than starting workers
@@ -69,8 +70,8 @@ def build(
         layout,
         _transform(transform, batch_transform),
         batched=batch_transform is not None,
-        seed=whole_number(seed, "--seed", 0) if shuffle else None,
-        max_errors=whole_number(max_errors, "--max-errors", 0),
+        seed=whole_number("--seed", seed) if shuffle else None,
+        max_errors=whole_number("--max-errors", max_errors),
         source_code=given.code,
         source_object=given.held,
         storage_options=given.worker_options,

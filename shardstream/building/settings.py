@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import operator
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,12 +29,6 @@ def parse_size(size: int | str, name: str) -> int:
             f"{name}: {size!r} is not a size. Write a number of bytes above 0, or as in 512KB, 256MB, 1GB."
         )
     return value
-
-
-def whole_number(value: Any, name: str, minimum: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < minimum:
-        raise UsageError(f"{name} must be a whole number, {minimum} or more, not {value!r}.")
-    return operator.index(value)
 
 
 @dataclass(frozen=True)

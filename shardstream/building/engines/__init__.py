@@ -8,8 +8,8 @@ from shardstream.building.engines.array import find_share
 from shardstream.building.engines.local import InProcess, Processes, usable_cpus
 from shardstream.building.engines.ray_cluster import import_ray
 from shardstream.building.jobs import Engine, Job
-from shardstream.building.settings import whole_number
 from shardstream.errors import UsageError
+from shardstream.order.settings import whole_number
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Placement:
             import_ray()
         elif address is not None:
             raise UsageError("--address names a Ray cluster. Add --engine ray.")
-        workers = None if workers is None else whole_number(workers, "--workers", 1)
+        workers = None if workers is None else whole_number("--workers", workers, 1)
         return cls(engine, workers, address, find_share(task_index, task_count))
 
     def start(self, job: Job, *, plain: bool, light: bool) -> Engine:

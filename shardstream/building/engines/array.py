@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 
-from shardstream.building.settings import whole_number
 from shardstream.errors import UsageError
+from shardstream.order.settings import whole_number
 
 INDEX_VARIABLES = (
     "SLURM_ARRAY_TASK_ID",
@@ -22,8 +22,8 @@ def find_share(index: int | None, count: int | None) -> tuple[int, int]:
         if index is not None:
             raise UsageError("--task-index needs --task-count, the number of machines in the array job.")
         return 0, 1
-    count = whole_number(count, "--task-count", 1)
-    name, index = ("--task-index", whole_number(index, "--task-index", 0)) if index is not None else _scheduled(count)
+    count = whole_number("--task-count", count, 1)
+    name, index = ("--task-index", whole_number("--task-index", index)) if index is not None else _scheduled(count)
     if index >= count:
         raise UsageError(f"{name} is {index}, but with --task-count {count} the indexes run from 0 to {count - 1}.")
     return index, count
