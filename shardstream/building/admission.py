@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from shardstream.building.plan import (
     Pages,
     Plan,
     newest_plan,
+    plan_path,
     publish_plan,
     read_plan,
 )
@@ -69,6 +71,15 @@ def _files(tasks: Iterable[Sequence[Sequence[Any]]]) -> set[Entry]:
     return {Piece(*piece).entry for pieces in tasks for piece in pieces}
 
 
+def _url(root: str, path: str) -> str:
+    return f"{root.rstrip('/')}/{path}"
+
+
+def _nested(one: str, other: str) -> bool:
+    shorter, longer = sorted((_url(one, ""), _url(other, "")), key=len)
+    return longer.startswith(shorter)
+
+
 @dataclass
 class Request:
     """One run's wish. `list_source` is called at most once, and by a machine of an array job only if it must."""
@@ -104,11 +115,7 @@ class Request:
             return id
         if id is None or self._is_ours(newest_plan(self.store, self.key, id.generation)):
             return None
-        if not changes and entry["input"] == self.draft.fingerprint:
-            return id
-        if not self.restart:
-            self._check_all_new(id, entry, changes)
-        return None
+        return id if not changes and entry["input"] == self.draft.fingerprint else None
 
     def _is_ours(self, plan: Plan | None) -> bool:
         """Whether `plan` has this run's settings and input. A machine of an array job takes the input on trust."""
@@ -118,16 +125,32 @@ class Request:
         trusted = self.one_of_many and not self.restart and not Ledger(self.store, plan.id).failed()
         return trusted or plan.fingerprint == self.draft.fingerprint
 
-    def _check_all_new(self, id: BuildId, entry: Mapping[str, Any], changes: str) -> None:
-        earlier = Pages(self.store, read_plan(self.store, id.key, id.generation))
+    def _check_all_new(self, manifest: Manifest) -> None:
+        """An append takes no file that any version took, however the two sources were named."""
+        root = self.draft.source.get("root")
+        if not root:
+            return
         # A file that was only copied again has a new stamp, so stamps do not count here.
-        repeated = {file[:2] for file in _files(self.draft.tasks)} & {file[:2] for file in _files(earlier)}
-        if repeated:
-            raise BuildError(
-                f"version {entry['version']} of {self.store.url} already added {len(repeated):,} of these inputs, "
-                f"such as {min(repeated)[0]}, and since then {changes or 'the source has changed'}. Nothing was added. "
-                "Name only the new inputs, or add --restart to append all of them again."
-            )
+        sizes = {_url(root, file.path): file.size for file in _files(self.draft.tasks)}
+        for id, entry in published_builds(manifest).items():
+            if not id.generation or self.store.stat(plan_path(id.key, id.generation)) is None:
+                continue  # a ShardWriter's, which has no plan
+            earlier = read_plan(self.store, id.key, id.generation)
+            if not (base := earlier.source.get("root")) or not _nested(root, base):
+                continue
+            taken = [file for file in _files(Pages(self.store, earlier)) if _url(base, file.path) in sizes]
+            lead = f"version {entry['version']} of {self.store.url} already added"
+            if repeated := [file.path for file in taken if sizes[_url(base, file.path)] == file.size]:
+                raise BuildError(
+                    f"{lead} {len(repeated):,} of these inputs, such as {min(repeated)}. Nothing was added. Name only "
+                    "the new inputs, or add --restart to append all of them again."
+                )
+            if taken and id == next(reversed(published_builds(manifest))):
+                warnings.warn(
+                    f"{lead} {min(taken).path}, which has changed since. All of it is added now, so any records that "
+                    "it still holds from then will be there twice.",
+                    stacklevel=2,
+                )
 
     def plan(self, manifest: Manifest | None) -> Plan:
         """The stored plan to work on; in a dry run, the one that would be stored."""
@@ -155,6 +178,8 @@ class Request:
         return plan
 
     def _new_plan(self, id: BuildId, after: int, manifest: Manifest | None) -> Plan:
+        if manifest and self.key != INDEX_KEY and not self.restart:
+            self._check_all_new(manifest)
         known = (
             next((entry["classes"] for entry in manifest.history if entry.get("classes")), None) if manifest else None
         )

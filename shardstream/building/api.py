@@ -76,10 +76,20 @@ def build(
         source_object=given.held,
         storage_options=given.worker_options,
     )
+    _warn_of_slips(store, format, seed if not shuffle else 0)
     task_bytes = None if task_size is None else parse_size(task_size, "the task size")
     sizing = Sizing(layout.shard_bytes, task_bytes, not (recipe.transform or given.computed), bool(shuffle))
     run = _Run(store, given, recipe, sizing, placement, progress or (lambda _: None))
     return run.start(append=append, restart=restart, dry_run=dry_run)
+
+
+def _warn_of_slips(out: Store, format: str, unused_seed: int) -> None:
+    if unused_seed:
+        warnings.warn("--seed does nothing without --shuffle: the records keep the input's order.", stacklevel=3)
+    if out.url.lower().endswith(".parquet") and format != "parquet":
+        warnings.warn(
+            f"{out.url} will be a folder of {format} shards. For Parquet, add --format parquet.", stacklevel=3
+        )
 
 
 def _source_options(options: Mapping[str, Any]) -> SourceOptions:

@@ -40,16 +40,16 @@ def newest_manifest(store: Store) -> Manifest | None:
     return read_manifest(store, version) if version else None
 
 
-def published_builds(manifest: Manifest | None, key: str) -> dict[BuildId, Mapping[str, Any]]:
-    """The history entries of one key, oldest first."""
+def published_builds(manifest: Manifest | None, key: str | None = None) -> dict[BuildId, Mapping[str, Any]]:
+    """The history entries of one key, or of all, oldest first."""
     entries = [entry for entry in manifest.history if isinstance(entry, dict)] if manifest else []
-    return {id: entry for entry in entries if (id := BuildId.parse(entry.get("build"))) and id.key == key}
+    return {id: entry for entry in entries if (id := BuildId.parse(entry.get("build"))) and key in (None, id.key)}
 
 
 def another_dataset(store: Store, manifest: Manifest, detail: str = "") -> BuildError:
     return BuildError(
         f"{store.url} already holds a dataset ({manifest.records:,} records, version {manifest.version}){detail}. "
-        "It is untouched. Choose an empty folder, delete this one, or add to the dataset with --append."
+        "It is untouched. Choose an empty folder, delete this one, or add new inputs to the dataset with --append."
     )
 
 
@@ -90,11 +90,25 @@ def publish_records(
         if id.key == FIRST_KEY:
             raise another_dataset(store, base)
         check_appendable(store, base, format)
-        return format, joined_schema([base.schema, *states]), [*base.shards(), *shards], None
+        schema = joined_schema([base.schema, *states])
+        _warn_of_new_types(base, schema)
+        return format, schema, [*base.shards(), *shards], None
 
     kind = "build" if id.key == FIRST_KEY else "append"
     records = sum(shard.records for shard in shards)
     return publish(store, id, after, content, kind=kind, records=records, shards=len(shards), **facts)
+
+
+def _warn_of_new_types(base: Manifest, schema: Schema) -> None:
+    """Nothing is lost, but a column that gains nulls or loses its shape comes as a list instead of a tensor."""
+    now = {column.name: column.type_text for column in schema}
+    changes = [f"{c.name} from {c.type_text} to {now[c.name]}" for c in base.schema if now[c.name] != c.type_text]
+    if changes:
+        warnings.warn(
+            f"this append changes the type of {', '.join(changes[:10])}{', ...' * (len(changes) > 10)}. If that is "
+            f"not meant, read the dataset as it was with version={base.version}.",
+            stacklevel=2,
+        )
 
 
 def publish(
