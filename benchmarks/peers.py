@@ -165,11 +165,20 @@ def litdata_reader(job: Job) -> Epoch:
         Path(job.path).mkdir(exist_ok=True)
         cache = Cache(job.path, chunk_bytes="64MB")
         for number, record in enumerate(_records(job.workload)):
-            cache[number] = record
+            # A record of plain Python values would go to an Arrow layout, which is far slower to shuffle.
+            cache[number] = record | {"label": np.array([record["label"]])} if "label" in record else record
         cache.done()
         cache.merge()
     dataset = litdata.StreamingDataset(job.path, shuffle=True, batch_decode=0, item_shuffle_window="full")
-    return litdata.StreamingDataLoader(dataset, batch_size=WORKLOADS[job.workload].batch_size).__iter__
+    size, collate = WORKLOADS[job.workload].batch_size, _collate_blobs if job.workload == "blobs" else None
+    return litdata.StreamingDataLoader(dataset, batch_size=size, collate_fn=collate).__iter__
+
+
+def _collate_blobs(records: list[dict[str, Any]]) -> dict[str, Any]:
+    import torch
+
+    labels = np.concatenate([record["label"] for record in records])
+    return {"data": [bytes(record["data"]) for record in records], "label": torch.from_numpy(labels)}
 
 
 def write_tars(folder: Path) -> None:

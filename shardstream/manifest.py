@@ -197,7 +197,8 @@ def decode_manifest(data: bytes, place: str) -> Manifest:
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise DamagedError(
-            f"{place}: the manifest is damaged ({cause}). Restore it from a copy, or build the dataset again."
+            f"{place}: the manifest is damaged ({cause}). Restore it from a copy. Failing that, build the dataset "
+            f"again, or remove {META_DIR}/ and run `shardstream index` on the shards."
         ) from error
     if manifest is None:
         raise DataError(

@@ -133,8 +133,8 @@ class ShardedIterableDataset(IterableDataset[Any]):
         """
         last, upcoming = self._board.last_pass(), self._board.peek()
         if steps is None:
-            running = get_worker_info() or (last and last.current)
-            return self._state_of_own_pass(last) if running else self._stream.checkpoints.save(upcoming)
+            begun = get_worker_info() or (last and last.current)
+            return self._state_of_own_pass(last) if begun else self._stream.checkpoints.save(upcoming)
         steps = whole_number("steps", steps)
         repeated = last and steps and upcoming == Position(last.start.epoch)  # set_epoch came again in mid-pass
         running = last if last and (last.current or repeated) else None

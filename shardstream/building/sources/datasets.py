@@ -16,14 +16,13 @@ from shardstream.building.sources.base import (
     BATCH_BYTES,
     OnError,
     Piece,
-    Source,
     SourceBatch,
     merged,
     piece_steps,
     record_places,
 )
 from shardstream.building.sources.options import SourceOptions
-from shardstream.building.sources.parquet import cut_shard, read_shard, shard_weight
+from shardstream.building.sources.parquet import ShardSource, cut_shard, shard_weight
 from shardstream.catalog import Catalog
 from shardstream.errors import AccessError, DataError
 from shardstream.formats import Block, Columns, get_format
@@ -60,7 +59,7 @@ def plan(catalog: Catalog, sizing: Callable[[int], int]) -> tuple[dict[str, Any]
     return {"kind": "dataset", "root": catalog.home.url, **pin}, pieces
 
 
-class Reader(Source):
+class Reader(ShardSource):
     """A piece's `first` is the number of its shard."""
 
     @cached_property
@@ -85,7 +84,9 @@ class Reader(Source):
         catalog = self._catalog
         for piece in merged(pieces):
             if catalog.manifest.format == "parquet":
-                yield from read_shard(catalog.data, catalog.manifest.shard(piece.first), catalog.manifest.schema, piece)
+                yield from self.read_shard(
+                    catalog.data, catalog.manifest.shard(piece.first), catalog.manifest.schema, piece
+                )
             else:
                 yield from self._through_windows(piece)
 

@@ -22,6 +22,8 @@ from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.parquet import describe, iter_arrow, merge
+from shardstream.formats.parquet.footer import Footer
+from shardstream.formats.parquet.reading import footer_cache
 from shardstream.manifest import Shard
 from shardstream.reading.finding import map_files
 from shardstream.schema import Column, Schema
@@ -79,16 +81,23 @@ def cut_shard(entry: Entry, shard: Shard, step: int, forward_step: int) -> list[
     return pieces
 
 
-def read_shard(store: Store, shard: Shard, schema: Schema, piece: Piece) -> Iterator[SourceBatch]:
-    name, start = store.locate(shard.path), piece.start
-    for batch in iter_arrow(store, shard, schema, piece.start, piece.stop):
-        if len(batch):
-            weight = piece.weight * len(batch) // (piece.stop - piece.start)
-            yield SourceBatch(batch, record_places(name, start), weight, schema)
-            start += len(batch)
+class ShardSource(Source):
+    """Keeps parsed footers, since a shuffled task reads hundreds of pieces of one file."""
+
+    @cached_property
+    def _footers(self) -> SharedCache[Footer]:
+        return footer_cache()
+
+    def read_shard(self, store: Store, shard: Shard, schema: Schema, piece: Piece) -> Iterator[SourceBatch]:
+        name, start = store.locate(shard.path), piece.start
+        for batch in iter_arrow(store, shard, schema, piece.start, piece.stop, self._footers):
+            if len(batch):
+                weight = piece.weight * len(batch) // (piece.stop - piece.start)
+                yield SourceBatch(batch, record_places(name, start), weight, schema)
+                start += len(batch)
 
 
-class Reader(Source):
+class Reader(ShardSource):
     @cached_property
     def _schema(self) -> Schema:
         return tuple(map(Column.from_json, self.spec["columns"]))
@@ -105,4 +114,4 @@ class Reader(Source):
                 raise
             return report_file(self.store.locate(piece.path), error, on_error)
         whole = piece._replace(stop=shard.records) if piece.stop == TO_END else piece
-        yield from read_shard(self.store, shard, self._schema, whole)
+        yield from self.read_shard(self.store, shard, self._schema, whole)

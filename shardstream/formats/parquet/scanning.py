@@ -9,6 +9,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from shardstream.catalog import Catalog
+from shardstream.formats.caching import SharedCache
+from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.layout import from_raw
 from shardstream.formats.parquet.reading import Cursor, footer_cache
 from shardstream.formats.parquet.shard import Arrays, OpenShard
@@ -19,13 +21,15 @@ from shardstream.storage import Store
 _BATCH_BYTES = 8 * 2**20
 
 
-def iter_arrow(store: Store, shard: Shard, schema: Schema, start: int, stop: int) -> Iterator[pa.RecordBatch]:
+def iter_arrow(
+    store: Store, shard: Shard, schema: Schema, start: int, stop: int, footers: SharedCache[Footer] | None = None
+) -> Iterator[pa.RecordBatch]:
     """Records [start, stop) of a described shard, in batches of bounded size that have `arrow_schema(schema)`."""
     if start >= stop:
         return
     shard = replace(shard, index=None)  # it lies with the manifest; the page checksums stand in
     catalog = Catalog(Manifest.of("parquet", schema, [shard]), store, store)
-    opened = OpenShard(catalog, shard, schema, footer_cache())
+    opened = OpenShard(catalog, shard, schema, footers or footer_cache())
     for group in opened.groups(start, stop):
         first, last = opened.starts[group : group + 2].tolist()
         if start <= first and last <= stop and (last - first) * opened.record_bytes(group) <= _BATCH_BYTES:
