@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, cast
 
@@ -23,6 +23,14 @@ Columns = dict[str, Any]
 
 # The `columns=` argument: names, or names with the type to read each as.
 Selection = Sequence[str] | Mapping[str, str] | None
+
+# Runs some jobs, in any order, and returns when all are done.
+RunAll = Callable[[Iterable[Callable[[], object]]], None]
+
+
+def in_turn(jobs: Iterable[Callable[[], object]]) -> None:
+    for job in jobs:
+        job()
 
 
 class Block(NamedTuple):
@@ -44,7 +52,8 @@ class Window(Protocol):
     def fetch(self, number: int) -> None:
         """Read and verify one block. Many threads call this at once."""
 
-    def seal(self) -> None: ...
+    def seal(self, run_all: RunAll = ...) -> None:
+        """`run_all` may spread the work over threads."""
 
     def take(self, start: int, stop: int) -> Columns:
         """Decode the records `order[start:stop]`. The result shares no memory with the window. Thread-safe."""

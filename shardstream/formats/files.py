@@ -20,7 +20,7 @@ import pyarrow as pa
 
 from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, DataError, UsageError
-from shardstream.formats import Block, Columns, Description, Selection
+from shardstream.formats import Block, Columns, Description, RunAll, Selection, in_turn
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.segments import to_segments
@@ -189,7 +189,7 @@ class _Window:
             for row, value in zip((first + rows).tolist(), values, strict=True):
                 column[row] = value
 
-    def seal(self) -> None:
+    def seal(self, run_all: RunAll = in_turn) -> None:
         pass
 
     def take(self, start: int, stop: int) -> Columns:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import mmap
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -28,13 +29,16 @@ def from_heap(size: int) -> np.ndarray:
 
 
 class Arena:
-    """One consumer's regions."""
+    """A stream's regions in one process. Two windows' worth stay between passes, as fresh pages are slow to get."""
 
     def __init__(self, window_bytes: int) -> None:
+        self._window_bytes = window_bytes
         self._region_bytes = min(max(2 * window_bytes, _REGION_BYTES[0]), _REGION_BYTES[1])
-        self._idle: list[mmap.mmap] = []
-        self._regions: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
+        self._idle: deque[mmap.mmap] = deque(maxlen=2 * -(-window_bytes // self._region_bytes))
         keep_freed_pages()
+
+    def __reduce__(self) -> tuple[type[Arena], tuple[int]]:
+        return Arena, (self._window_bytes,)
 
     def room(self) -> Allocate:
         """An allocator for one window."""
@@ -50,11 +54,6 @@ class Arena:
 
         return allocate
 
-    def close(self) -> None:
-        """Give all pages back now, even if a traceback still holds a window. No window may be read afterwards."""
-        for region in list(self._regions):
-            region.madvise(mmap.MADV_DONTNEED)
-
     def _lease(self, size: int) -> np.ndarray:
         try:
             region = self._idle.pop()
@@ -62,7 +61,6 @@ class Arena:
             region = None
         if region is None or len(region) < size:
             region = mmap.mmap(-1, max(size, self._region_bytes), mmap.MAP_PRIVATE)
-            self._regions.add(region)
             with suppress(AttributeError, OSError):  # huge pages make the first touch several times cheaper
                 region.madvise(mmap.MADV_HUGEPAGE)
         lease = np.frombuffer(region, np.uint8)  # every view of it keeps this very array alive

@@ -9,7 +9,6 @@ from functools import partial
 import numpy as np
 
 from shardstream.formats import Block, Columns, Reader, Window, get_format
-from shardstream.formats.memory import Arena
 from shardstream.order.arrays import holder, ranges
 from shardstream.order.plan import Visit
 from shardstream.order.runs import Spans
@@ -18,6 +17,8 @@ from shardstream.reading.columns import Chunk, join
 from shardstream.reading.scope import Pool, Scope
 from shardstream.reading.stream import Stream
 from shardstream.storage import Store
+
+SEALING_THREADS = 2  # each may hold a copy of a column
 
 
 class Loaded:
@@ -60,8 +61,7 @@ class Fetcher:
     def __init__(self, stream: Stream, scope: Scope) -> None:
         self._stream, self._scope = stream, scope
         self._pool = Pool(scope, max(catalog.data.concurrency for catalog in stream.catalogs))
-        self._arena = Arena(stream.settings.window_bytes)
-        scope.after_close(self._arena.close)
+        self._sealing = self._pool if self._pool.size <= SEALING_THREADS else Pool(scope, SEALING_THREADS)
         self._sources: dict[int, tuple[BlockFinder, Reader]] = {}
         self._stores: list[Store] = []
 
@@ -79,7 +79,7 @@ class Fetcher:
             blocks[source], places[owners == source] = finder.find(own.firsts - self._stream.edges[source], own.counts)
         order = ranges(places, visit.blocks.counts)[visit.order]
         sources = np.repeat(owners, visit.blocks.counts)[visit.order] if len(blocks) > 1 else None
-        room = self._arena.room()
+        room = self._stream.arena.room()
         windows = {
             source: self._open(source)[1].window(
                 own_blocks, order if sources is None else order[sources == source], room
@@ -89,7 +89,7 @@ class Fetcher:
         jobs = [partial(windows[s].fetch, number) for s in blocks for number in range(len(blocks[s]))]
         self._pool.run_all(jobs)
         for window in windows.values():
-            window.seal()
+            window.seal(self._sealing.run_all)
         return Loaded(self._stream, visit, windows, sources)
 
     def _open(self, source: int) -> tuple[BlockFinder, Reader]:

@@ -82,7 +82,7 @@ class Scope:
         deadline = time.monotonic() + _JOIN_SECONDS
         for thread in self._threads:
             if thread is not threading.current_thread():
-                thread.join(max(0.0, deadline - time.monotonic()))
+                _join(thread, deadline)
         while self._releasers:
             self._releasers.pop(0)()
 
@@ -137,6 +137,15 @@ class Scope:
         )
 
 
+def _join(thread: threading.Thread, deadline: float) -> None:
+    """`Thread.join` returns a moment before the system's thread has gone and has given up its heap."""
+    thread.join(max(0.0, deadline - time.monotonic()))
+    for _ in range(100):
+        if not os.path.exists(f"/proc/self/task/{thread.native_id}"):
+            break
+        time.sleep(0.00005)
+
+
 class Pool:
     """Up to `size` threads of a scope. Callers bound its queue, by waiting for what they submit.
 
@@ -144,7 +153,7 @@ class Pool:
     """
 
     def __init__(self, scope: Scope, size: int, *, eager: bool = False) -> None:
-        self._scope, self._size, self._started = scope, size, 0
+        self._scope, self.size, self._started = scope, size, 0
         self._lock = threading.RLock()
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         scope.on_close(self._stop)
@@ -177,11 +186,11 @@ class Pool:
                     raise
             raise Closed
 
-        for future in [self.submit(drain) for _ in range(min(self._size, len(pending)))]:
+        for future in [self.submit(drain) for _ in range(min(self.size, len(pending)))]:
             self._scope.result(future)
 
     def _grow(self) -> None:
-        if self._started < self._size:
+        if self._started < self.size:
             self._started += 1
             self._scope.spawn(self._work)
 

@@ -13,6 +13,7 @@ import numpy as np
 from shardstream.catalog import Catalog
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Selection, get_format
+from shardstream.formats.memory import Arena
 from shardstream.manifest import Manifest, digest
 from shardstream.order.arrays import bounds, holder
 from shardstream.order.checkpoint import Checkpoints
@@ -107,6 +108,10 @@ class Stream:
     def edges(self) -> np.ndarray:
         """The order's id for the first record of each source, and then the number of ids."""
         return bounds(np.array([catalog.manifest.records for catalog in self.catalogs]))
+
+    @cached_property
+    def arena(self) -> Arena:
+        return Arena(self.settings.window_bytes)
 
     @cached_property
     def extents(self) -> list[Extent]:

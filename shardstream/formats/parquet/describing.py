@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from crc32c import crc32c
 
 from shardstream.errors import DataError, SchemaError
 from shardstream.formats import Description
+from shardstream.formats.kernels import crc32c
 from shardstream.formats.parquet.casting import tensor_shape
 from shardstream.formats.parquet.footer import (
     KEY,

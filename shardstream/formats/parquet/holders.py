@@ -12,7 +12,9 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
+from shardstream.formats.kernels import to_bytes
 from shardstream.formats.memory import Allocate
+from shardstream.formats.parquet.layout import Blobs
 from shardstream.formats.values import byte_spans, check_shapes, dense_view, flatten, measure, not_utf8, to_values
 from shardstream.schema import Column, is_list
 
@@ -65,7 +67,11 @@ class DenseHolder:
         self.data, self._order = _gather(cached, order, out), None
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        return self.data[start:stop].copy() if self._order is None else _gather(self.data, self._order[start:stop])
+        if self._order is not None:
+            return _gather(self.data, self._order[start:stop])
+        part = self.data[start:stop]
+        # Unlike NumPy's copy, this one keeps the GIL: getting it back would take longer than a narrow column does.
+        return np.ndarray(part.shape, part.dtype, bytearray(part.data))
 
 
 def _gather(data: np.ndarray, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -84,6 +90,9 @@ class SliceHolder:
         self._nulls = np.zeros(records, bool)
 
     def put(self, at: int, array: pa.Array) -> None:
+        if isinstance(array, Blobs):
+            self._pieces[at], self._spans[:, at : at + len(array)] = array.data, (array.starts, array.ends)
+            return
         valid: Any = slice(None)
         if array.null_count:
             valid = array.is_valid().to_numpy(zero_copy_only=False)
@@ -94,9 +103,6 @@ class SliceHolder:
             lengths[valid] = shapes[:, 0]
             ends = np.cumsum(lengths)
             self._pieces[at], starts = items, ends - lengths
-        elif isinstance(array, pa.ListViewArray):  # from `blobs_in_place`
-            self._pieces[at], starts = array.values.to_numpy().data, array.offsets.to_numpy()
-            ends = starts + array.sizes.to_numpy()
         else:
             data, offsets = byte_spans(array)
             self._pieces[at], starts, ends = data.data, offsets[:-1], offsets[1:]
@@ -117,7 +123,7 @@ class SliceHolder:
         elif self._column.dtype == pa.string():
             values = [str(pieces[first][a:b], "utf-8") for first, a, b in spans]
         else:
-            values = [pieces[first][a:b].tobytes() for first, a, b in spans]
+            values = to_bytes([pieces[first][a:b] for first, a, b in spans])
         for at in np.flatnonzero(self._nulls[rows]).tolist():
             values[at] = None
         return values

@@ -15,9 +15,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from crc32c import crc32c
 
 from shardstream.errors import DamagedError, DataError
+from shardstream.formats.kernels import crc32c
 from shardstream.schema import Column
 
 INDEX_VERSION = 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -95,7 +96,19 @@ def plain_bytes(column: Column, rows: int) -> int:
     return rows * items * (max(size, 4) if pa.types.is_integer(column.dtype) else size)
 
 
-def blobs_in_place(chunk: pa.Buffer, rows: int) -> pa.ListViewArray | None:
+@dataclass(frozen=True)
+class Blobs:
+    """Values of bytes, left where they lie in a fetched chunk."""
+
+    data: memoryview
+    starts: list[int]
+    ends: list[int]
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+
+def blobs_in_place(chunk: pa.Buffer, rows: int) -> Blobs | None:
     """Views of the values of an uncompressed BYTE_ARRAY chunk of ours; None unless it is one page without nulls.
 
     Each value follows its length, so finding them is a step a value. For large ones that is far less than a copy.
@@ -105,15 +118,12 @@ def blobs_in_place(chunk: pa.Buffer, rows: int) -> pa.ListViewArray | None:
     if header.get(3) != len(data) - at or header.get(5, {}).get(1) != rows:  # the page's bytes, and its values
         return None
     at += 4 + int.from_bytes(data[at : at + 4], "little")  # past the definition levels
-    starts, sizes = [], []
+    starts, ends = [], []
     for _ in range(rows):
         starts.append(at + 4)
-        sizes.append(int.from_bytes(data[at : at + 4], "little"))
-        at += 4 + sizes[-1]
-    if at != len(data):  # a null has no length, so the steps have run over the end
-        return None
-    values = pa.Array.from_buffers(pa.uint8(), len(data), [None, chunk])
-    return pa.ListViewArray.from_arrays(pa.array(starts, pa.int32()), pa.array(sizes, pa.int32()), values)
+        at += 4 + int.from_bytes(data[at : at + 4], "little")
+        ends.append(at)
+    return Blobs(data, starts, ends) if at == len(data) else None  # a null has no length, so the steps run over
 
 
 def can_copy_plain(stored: Column, wanted: Column) -> bool:
@@ -121,6 +131,14 @@ def can_copy_plain(stored: Column, wanted: Column) -> bool:
         return False
     source, target = np.dtype(stored.numpy), np.dtype(wanted.numpy)
     return np.can_cast(source, target) and (source.kind == "f") == (target.kind == "f")
+
+
+def verbatim_bytes(stored: Column, wanted: Column) -> int:
+    """The bytes of a row, if a plain page holds the rows exactly as memory does; else 0."""
+    dtype = np.dtype(stored.numpy)
+    same = dtype.newbyteorder("<") == wanted.numpy and dtype.kind != "b" and not is_raw(stored)
+    size = dtype.itemsize * math.prod(size or 0 for size in stored.shape)
+    return size if same and size == plain_bytes(stored, 1) else 0
 
 
 def copy_plain(values: memoryview, stored: Column, out: np.ndarray) -> None:
@@ -132,8 +150,6 @@ def copy_plain(values: memoryview, stored: Column, out: np.ndarray) -> None:
         rows[:] = np.ndarray(rows.shape, dtype, values, 4, (len(values) // len(out), dtype.itemsize))
     elif dtype.kind == "b":
         rows[:] = np.unpackbits(np.frombuffer(values, np.uint8), count=out.size, bitorder="little").reshape(rows.shape)
-    elif dtype == out.dtype and len(values) == out.nbytes:
-        out.data.cast("B")[:] = values  # unlike NumPy, this keeps the GIL: getting it back takes longer than the copy
     else:  # Parquet has no integers under 32 bits
         padded = len(values) > out.size * dtype.itemsize
         rows[:] = np.frombuffer(values, "<i4" if padded else dtype).reshape(rows.shape)

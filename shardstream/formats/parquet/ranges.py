@@ -59,6 +59,12 @@ class HeldFile(_File):
         super().__init__(size)
         self._starts = starts
         self._buffers = buffers
+        self._views = [memoryview(buffer).cast("B") for buffer in buffers]
+
+    def view(self, start: int, end: int) -> memoryview:
+        """Like `slice`, for a range that is known to be held, at a fraction of the cost."""
+        at = bisect_right(self._starts, start) - 1
+        return self._views[at][start - self._starts[at] : end - self._starts[at]]
 
     def slice(self, start: int, end: int) -> pa.Buffer:
         at = bisect_right(self._starts, start) - 1

@@ -10,7 +10,7 @@ from threading import Lock
 import numpy as np
 
 from shardstream.catalog import Catalog
-from shardstream.formats import Block, Columns
+from shardstream.formats import Block, Columns, RunAll, in_turn
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.parquet.footer import Footer
@@ -153,9 +153,8 @@ class ParquetWindow:
                 self._holders[name].put(at, piece)
                 at += len(piece)
 
-    def seal(self) -> None:
-        for holder in self._holders.values():
-            holder.seal()
+    def seal(self, run_all: RunAll = in_turn) -> None:
+        run_all(holder.seal for holder in self._holders.values())
 
     def take(self, start: int, stop: int) -> Columns:
         return {name: holder.take(start, stop) for name, holder in self._holders.items()}

@@ -22,12 +22,13 @@ from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.parquet.casting import conform, exact_times
 from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import Index, decode_index
-from shardstream.formats.parquet.layout import blobs_in_place, can_copy_plain, copy_plain, plain_bytes
+from shardstream.formats.parquet.layout import blobs_in_place, can_copy_plain, copy_plain, plain_bytes, verbatim_bytes
 from shardstream.formats.parquet.partitions import partition_values
 from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
 from shardstream.manifest import Shard, digest
 from shardstream.schema import Column, Schema
 
+_SMALL_COPY_BYTES = 2**18
 _BLOB_BYTES = 16 * 2**10
 _BLOB_SHARE = 0.9  # of the fetched bytes, all of which stay in memory for the sake of blobs left in place
 _STREAM_BATCH_BYTES = 2**20
@@ -63,6 +64,8 @@ class OpenShard:
         self._schema = schema
         plain = self.index.plain if self.index else {}
         self._plain = [plain[c.name] for c in schema if c.name in plain and can_copy_plain(plain[c.name][1], c)]
+        wanted = {column.name: column for column in schema}
+        self._verbatim = [verbatim_bytes(column, wanted[column.name]) for _, column in self._plain]
         names = {column.name for _, column in self._plain}
         self._parsed = [column for column in schema if column.name not in names]
 
@@ -184,7 +187,7 @@ class OpenShard:
     ) -> Arrays:
         """Whole row groups. With `room` for the dense columns, plain ones are copied there instead of returned.
 
-        Large values of bytes may then come back as list views of uint8, in memory from `allocate`.
+        Large values of bytes may then come back as `Blobs`, in memory from `allocate`.
         """
         plain, parsed = (self._plain, self._parsed) if room is not None else ([], self._schema)
         leaves = [leaf for leaf, _ in plain] + self._leaves(parsed)
@@ -204,16 +207,24 @@ class OpenShard:
         held, arrays = self._store.rechecking(attempt)
         if not room:
             return arrays
-        counts = self.rows[groups].tolist()
-        for number, (_, column) in enumerate(plain):
-            out, at = room[column.name], 0
-            for found, rows in zip(spans, counts, strict=True):
-                start, end = found[number]
-                if (size := plain_bytes(column, rows)) > end - start:
-                    raise DamagedError(f"{self.where(groups)}: the index does not describe it. Restore the index.")
-                copy_plain(memoryview(held.slice(end - size, end)).cast("B"), column, out[at : at + rows])
-                at += rows
+        if plain:
+            self._copy_plain(held, groups, spans, room)
         return arrays
+
+    def _copy_plain(
+        self, held: HeldFile, groups: Sequence[int], spans: list[list[Span]], room: Mapping[str, np.ndarray]
+    ) -> None:
+        at = 0
+        for found, rows in zip(spans, self.rows[groups].tolist(), strict=True):
+            for (_, column), width, (start, end) in zip(self._plain, self._verbatim, found, strict=False):
+                if (size := width * rows or plain_bytes(column, rows)) > end - start:
+                    raise DamagedError(f"{self.where(groups)}: the index does not describe it. Restore the index.")
+                values, out = held.view(end - size, end), room[column.name][at : at + rows]
+                if 0 < width * rows < _SMALL_COPY_BYTES:
+                    out.data.cast("B")[:] = values  # keeps the GIL: getting it back takes longer than the copy
+                else:
+                    copy_plain(values, column, out)
+            at += rows
 
     def _leaves(self, columns: Sequence[Column]) -> list[int]:
         stored = self.footer.leaves if columns else {}

@@ -11,10 +11,10 @@ from typing import Any, BinaryIO
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from crc32c import crc32c
 
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
+from shardstream.formats.kernels import crc32c
 from shardstream.formats.parquet.casting import cast_exactly
 from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD_BYTES, Footer, footer_cuts
 from shardstream.formats.parquet.index import MARK_BYTES, Index

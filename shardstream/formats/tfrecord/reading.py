@@ -10,7 +10,7 @@ import numpy as np
 
 from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, DataError, NotFoundError
-from shardstream.formats import Block, Columns
+from shardstream.formats import Block, Columns, RunAll, in_turn
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
@@ -110,7 +110,7 @@ class TFRecordWindow:
             self._fetched[each], places = self._reader.fetch(self._blocks[each], each << OFFSET_BITS, self._allocate)
             self._places[self._starts[each] : self._starts[each + 1]] = places
 
-    def seal(self) -> None:
+    def seal(self, run_all: RunAll = in_turn) -> None:
         self._chunks = tuple(fetched.data for fetched in self._fetched)
         numbers: dict[Decoder, int] = {}
         self._groups = np.array([numbers.setdefault(fetched.decoder, len(numbers)) for fetched in self._fetched])

@@ -22,6 +22,7 @@ enum { FINE, MALFORMED, WRONG_KIND, WRONG_COUNT, OUT_OF_RANGE, UNKNOWN_KEY, TOO_
 
 /* crc32c.c and varints.c. Each `choose` picks the CPU's special instructions if it has them and they are allowed. */
 void choose_crc(bool special);
+uint32_t extend_crc(uint32_t crc, const uint8_t *data, size_t size);
 uint32_t masked_crc(const uint8_t *data, size_t size);
 void choose_varints(bool special);
 /* Decode up to `room` leading varints of at most four bytes. It may stop early, even before the first. */
@@ -45,6 +46,11 @@ INLINE bool vector_push(Vector *v, const void *item, size_t size) {
 /* The memory of `object`, which stays put until the list `pins` is dropped. */
 bool pin(PyObject *pins, PyObject *object, Cursor *memory);
 bool pin_writable(PyObject *pins, PyObject *object, Vector *memory);
+
+/* kernels.c */
+PyObject *bytes_list(const Cursor *spans, size_t count);
+PyObject *kernel_to_bytes(PyObject *module, PyObject *views);
+PyObject *kernel_crc32c(PyObject *module, PyObject *args);
 
 /* frames.c */
 bool payload_at(Cursor chunk, uint64_t offset, Cursor *payload);

@@ -2,7 +2,7 @@
 #include "codec.h"
 
 #if defined(X86_DISPATCH)
-#include <nmmintrin.h>
+#include <immintrin.h>
 #define SPECIAL __attribute__((target("sse4.2")))
 #define HAS_SPECIAL() __builtin_cpu_supports("sse4.2")
 #define STEP8(crc, word) _mm_crc32_u64(crc, word)
@@ -89,6 +89,40 @@ SPECIAL static uint32_t crc_by_instruction(uint32_t start, const uint8_t *data, 
 }
 #endif
 
+#if defined(X86_DISPATCH) && (__GNUC__ >= 9 || __clang_major__ >= 9)
+/* Carry-less multiplication folds 256 bytes onto the next 256 without changing the CRC, at several times the speed. */
+#define FOLDING __attribute__((target("avx512f,vpclmulqdq,sse4.2")))
+static uint64_t over_256[2], over_64[2];
+
+static void fill_fold(uint64_t factors[2], int bytes) { /* x to the powers 8 * bytes + 31 and 8 * bytes - 33 */
+    uint32_t power = 0x80000000u;
+    for (int n = 1; n <= 8 * bytes + 31; n++) {
+        power = power >> 1 ^ (power & 1 ? POLYNOMIAL : 0);
+        if (n == 8 * bytes - 33) factors[1] = power;
+    }
+    factors[0] = power;
+}
+
+FOLDING INLINE __m512i fold(__m512i x, const uint64_t factors[2], __m512i onto) {
+    __m512i by = _mm512_broadcast_i32x4(_mm_loadu_si128((const __m128i *)factors));
+    return _mm512_ternarylogic_epi64(_mm512_clmulepi64_epi128(x, by, 0), _mm512_clmulepi64_epi128(x, by, 0x11), onto, 0x96);
+}
+
+FOLDING static uint32_t crc_by_folding(uint32_t start, const uint8_t *data, size_t size) {
+    if (size < 1024) return crc_by_instruction(start, data, size);
+    __m512i x[4];
+    for (int n = 0; n < 4; n++) x[n] = _mm512_loadu_si512(data + 64 * n);
+    x[0] = _mm512_xor_si512(x[0], _mm512_maskz_set1_epi32(1, (int)start));
+    for (data += 256, size -= 256; size >= 256; data += 256, size -= 256)
+        for (int n = 0; n < 4; n++) x[n] = fold(x[n], over_256, _mm512_loadu_si512(data + 64 * n));
+    for (int n = 1; n < 4; n++) x[0] = fold(x[0], over_64, x[n]);
+    for (; size >= 64; data += 64, size -= 64) x[0] = fold(x[0], over_64, _mm512_loadu_si512(data));
+    uint8_t folded[64];
+    _mm512_storeu_si512(folded, x[0]);
+    return crc_by_instruction(crc_by_instruction(0, folded, 64), data, size);
+}
+#endif
+
 static uint32_t (*update)(uint32_t, const uint8_t *, size_t) = crc_by_table;
 
 void choose_crc(bool special) {
@@ -100,9 +134,16 @@ void choose_crc(bool special) {
     }
     update = special && HAS_SPECIAL() ? crc_by_instruction : crc_by_table;
 #endif
+#ifdef FOLDING
+    fill_fold(over_256, 256);
+    fill_fold(over_64, 64);
+    if (special && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq")) update = crc_by_folding;
+#endif
 }
 
+uint32_t extend_crc(uint32_t crc, const uint8_t *data, size_t size) { return ~update(~crc, data, size); }
+
 uint32_t masked_crc(const uint8_t *data, size_t size) {
-    uint32_t crc = ~update(0xffffffffu, data, size);
+    uint32_t crc = extend_crc(0, data, size);
     return (crc >> 15 | crc << 17) + 0xa282ead8u;
 }

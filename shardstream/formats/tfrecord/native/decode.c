@@ -1,7 +1,7 @@
 /* Decodes chosen records into columns. Each record is walked once to find its features, which are then read. */
 #include "example.h"
 
-enum { LOOK_AHEAD = 2, PREFETCHED_BYTES = 1024, LARGE_COPY = 1 << 18 };
+enum { LOOK_AHEAD = 2, PREFETCHED_BYTES = 1024 };
 
 typedef struct {
     Cursor found; /* the feature's value fields in the current record; null if it has none */
@@ -185,29 +185,17 @@ static PyObject *bytearray_of(Vector v) { return PyByteArray_FromStringAndSize((
 /* A list of bytes or str. Text that is not UTF-8 comes as None, and the caller names its record. */
 static PyObject *strings_of(const Sink *sink) {
     const Cursor *spans = (const Cursor *)sink->values.data;
-    size_t count = sink->values.size / sizeof *spans, total = 0;
-    for (size_t n = 0; n < count; n++) total += remaining(spans[n]);
-    bool later = sink->kind == BYTES && total >= LARGE_COPY; /* allocate now, and copy without the GIL */
-    char **targets = later ? malloc(count * sizeof *targets) : NULL;
-    PyObject *list = later && !targets ? PyErr_NoMemory() : PyList_New((Py_ssize_t)count);
+    size_t count = sink->values.size / sizeof *spans;
+    if (sink->kind != TEXT) return bytes_list(spans, count);
+    PyObject *list = PyList_New((Py_ssize_t)count);
     for (size_t n = 0; list && n < count; n++) {
-        const char *data = (const char *)spans[n].at;
-        Py_ssize_t size = (Py_ssize_t)remaining(spans[n]);
-        PyObject *item = sink->kind == TEXT ? PyUnicode_DecodeUTF8(data, size, NULL)
-                                            : PyBytes_FromStringAndSize(later ? NULL : data, size);
+        PyObject *item = PyUnicode_DecodeUTF8((const char *)spans[n].at, (Py_ssize_t)remaining(spans[n]), NULL);
         if (!item && PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) {
             PyErr_Clear();
             item = Py_NewRef(Py_None);
         }
-        if (item && later) targets[n] = PyBytes_AsString(item);
         if (!item || PyList_SetItem(list, (Py_ssize_t)n, item)) Py_CLEAR(list);
     }
-    if (list && later) {
-        Py_BEGIN_ALLOW_THREADS
-        for (size_t n = 0; n < count; n++) memcpy(targets[n], spans[n].at, remaining(spans[n]));
-        Py_END_ALLOW_THREADS
-    }
-    free(targets);
     return list;
 }
 

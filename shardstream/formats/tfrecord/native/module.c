@@ -14,6 +14,8 @@ static PyMethodDef methods[] = {
     {"decode", codec_decode, METH_VARARGS, "Decode records into columns."},
     {"survey", codec_survey, METH_VARARGS, "Learn which features records have."},
     {"encode", codec_encode, METH_VARARGS, "Encode rows as framed Examples."},
+    {"crc32c", kernel_crc32c, METH_VARARGS, "Extend a CRC-32C."},
+    {"to_bytes", kernel_to_bytes, METH_O, "Copy each of a list of buffers."},
     {"use_special_instructions", use_special_instructions, METH_O, "Let tests reach the code that older CPUs run."},
     {NULL, NULL, 0, NULL},
 };
