@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import tarfile
 import tempfile
 from collections import deque
@@ -207,6 +208,7 @@ def _start_ray() -> Any:
     import ray
 
     ray.init(address="local", include_dashboard=False, _node_ip_address="127.0.0.1", logging_level="ERROR")
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     return ray.data
 

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from functools import partial
 
+import numpy as np
+
 from shardstream.order.plan import Plan, Visit
 from shardstream.reading.columns import Chunk
 from shardstream.reading.fetching import Fetcher, Loaded
 from shardstream.reading.scope import Pool, Scope
 from shardstream.reading.stream import Stream
 
-CHUNK_BYTES = 2 * 2**20  # records are decoded this much at a time, so that small batches cost no call each
+CHUNK_BYTES = 4 * 2**20  # records are decoded this much at a time, so that small batches cost no call each
 DECODING_THREADS = 2
+LARGE_RECORD_BYTES = 2**15  # decoding these is copying, which one thread does as fast as two, with half the heap
 
 
 class Lane:
@@ -30,7 +33,8 @@ class Lane:
         # First to start and last to end: glibc then gives each pass's decoders the heaps that the last pass's had,
         # instead of filling another with freed batches.
         scope.after_close((outer := Scope(scope.timeout)).close)
-        self._decoding = Pool(outer, DECODING_THREADS, eager=True)
+        records, _, size = np.sum([extent.segments.sum(axis=0) for extent in stream.extents], axis=0).tolist()
+        self._decoding = Pool(outer, 1 if size >= records * LARGE_RECORD_BYTES else DECODING_THREADS, eager=True)
         self._fetcher, self._loading = Fetcher(stream, scope), Pool(scope, 1)
         self._futures = scope.background(self._schedule(), ahead)
 

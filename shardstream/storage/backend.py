@@ -64,6 +64,7 @@ class Scope:
     def __init__(self) -> None:
         self.reset()
         self.sizes: dict[str, int] = {}  # see Store.expect
+        self.open_files: dict[tuple[str, int | None], Any] | None = None  # see Store.scoped
         _SCOPES.add(self)
 
     def reset(self) -> None:
@@ -99,7 +100,7 @@ class Scope:
 
     def cancel(self) -> None:
         # No lock: a finaliser may call this in a thread that is inside `count`. Copying a set is atomic.
-        self.cancelled = True
+        self.cancelled, self.open_files = True, None
         for future in self._waiting.copy():
             future.cancel()
 

@@ -6,13 +6,16 @@ import errno
 import os
 import re
 import stat
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from typing import ClassVar
 
 from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
 from shardstream.storage.backend import Entry, Scope, changed, refuse_growth, too_long, too_short
 from shardstream.storage.settings import Settings
 
+_MAX_KEPT_OPEN = 64  # in the whole process
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 _UNFINISHED = re.compile(r"(.*/)?\.([^/]*)\.[0-9a-f]{16}\.tmp", re.DOTALL)
@@ -132,14 +135,33 @@ class LocalBackend:
         return b"".join(pieces)
 
     def read_into(self, path: str, start: int, view: memoryview) -> None:
-        with _Opened(self, path) as (descriptor, size):
-            done = 0
+        done = 0
+        try:
+            file = self._kept_open(path)
             while done < len(view):
-                got = os.preadv(descriptor, [view[done:]], start + done) if start < size else 0
+                got = os.preadv(file.descriptor, [view[done:]], start + done) if start < file.size else 0
                 if not got:
-                    raise too_short(self._place(path), size, start + len(view))
+                    raise too_short(self._place(path), min(file.size, start + done), start + len(view))
                 done += got
+        except StoreError:
+            raise
+        except OSError as error:
+            raise _explain(error, self._place(path), "read") from error
         self._scope.count(requests=1, received=done)
+
+    def _kept_open(self, path: str) -> _File:
+        """Opening a file for each block would cost three more system calls, and each hands the GIL over."""
+        self._scope.check()
+        kept, key = self._scope.open_files, (path, self._scope.sizes.get(path))
+        if kept is None:
+            return _File(*self._open(path))
+        if (file := kept.get(key)) is None:
+            if len(_File.alive) >= _MAX_KEPT_OPEN:
+                kept.clear()
+            file = _File(*self._open(path))
+            if len(_File.alive) <= _MAX_KEPT_OPEN:
+                kept[key] = file
+        return file
 
     def read_objects(self, entries: Sequence[Entry]) -> list[bytes]:
         objects = []
@@ -196,6 +218,17 @@ def _is_private(path: str) -> bool:
     """Whether `path` belongs to some tool and holds no data, so that being unreadable is no error."""
     name = os.path.basename(path.rstrip("/"))
     return name.startswith(".") or name == "lost+found"
+
+
+class _File:
+    """A descriptor that is closed once no cache and no read holds it."""
+
+    alive: ClassVar[weakref.WeakSet[_File]] = weakref.WeakSet()
+
+    def __init__(self, descriptor: int, size: int) -> None:
+        self.descriptor, self.size = descriptor, size
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        self.alive.add(self)
 
 
 class _Opened:

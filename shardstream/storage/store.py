@@ -56,8 +56,13 @@ class Store:
         return f"Store({self.url!r})"
 
     def scoped(self) -> Store:
-        """The same store and connections, with counters of its own and a `cancel` that touches no other."""
-        return type(self)(self.url, self.options)
+        """The same store and connections, with counters of its own and a `cancel` that touches no other.
+
+        Until it is cancelled it may keep a few local files open, and so go on reading one that has been replaced.
+        """
+        scoped = type(self)(self.url, self.options)
+        scoped._scope.open_files = {}
+        return scoped
 
     def cancel(self) -> None:
         """Make this object's requests, in flight and to come, raise CancelledError at once."""
