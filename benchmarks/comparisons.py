@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.contender import Job, started
@@ -105,8 +106,16 @@ class Comparisons:
         if not tars.exists():
             write_tars(tars)
         url = self._servers.enter_context(server_process(self._data.folder, latency=LATENCY)).url
+
+        def by_hand(name: str, folder: Path) -> Peer:
+            settings = {"files": sorted(path.name for path in folder.glob("*.parquet"))}
+            return self._peer(
+                name, "pyarrow_over_http", "blobs", f"{url}/{folder.name}", 1, reopen=True, settings=settings
+            )
+
         peers = [
-            self._peer("pyarrow + fsspec", "pyarrow_over_http", "blobs", f"{url}/{plain.name}", 1, reopen=True),
+            by_hand("pyarrow + fsspec, 1 MB row groups", self._data.built("blobs", "parquet")),
+            by_hand("pyarrow + fsspec, 14 MB row groups", plain),
             self._peer("webdataset", "webdataset_over_http", "blobs", f"{url}/{tars.name}", reopen=True),
         ]
         return Job("ours:stream_loader", "blobs", f"{url}/{ours.name}", reopen=True), peers

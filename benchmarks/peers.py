@@ -98,7 +98,8 @@ def tfrecord_package(job: Job) -> Epoch:
     files = [
         TFRecordDataset(path, None, shuffle_queue_size=1024, transform=transform) for path in _files(job, "tfrecord")
     ]
-    return DataLoader(ChainDataset(files), batch_size=WORKLOADS[job.workload].batch_size).__iter__
+    loader = DataLoader(ChainDataset(files), batch_size=WORKLOADS[job.workload].batch_size)
+    return lambda: islice(loader, 30 if job.workload == "tabular" else None)  # a whole epoch of that takes minutes
 
 
 @needs("torch", "datasets")
@@ -146,7 +147,7 @@ def pyarrow_over_http(job: Job) -> Epoch:
     import fsspec
 
     web = fsspec.filesystem("http")
-    paths = [f"{job.path}/{number}.parquet" for number in range(WORKLOADS[job.workload].files)]
+    paths = [f"{job.path}/{name}" for name in job.settings["files"]]
     sizes = dict(zip(paths, _ahead(web.size, paths, 16), strict=True))
     return _by_hand(job, paths, lambda path: web.open(path, size=sizes[path], cache_type="none"), 16)
 

@@ -259,17 +259,14 @@ def latest_version(store: Store) -> int:
 def read_manifest(store: Store, version: int) -> Manifest:
     path = manifest_path(version)
     place = store.locate(path)
-    entry = store.stat(path)
-    if entry is None:
+    try:
+        manifest = store.read_checked(
+            path, 0, None, lambda data: decode_manifest(bytes(data), place), limit=MAX_MANIFEST_BYTES
+        )
+    except NotFoundError:
         newest = latest_version(store)
         advice = f"Its newest version is {newest}." if newest else "No dataset has been published there."
-        raise NotFoundError(f"{store.url} has no version {version}. {advice}")
-    if entry.size > MAX_MANIFEST_BYTES:
-        raise DataError(
-            f"{place}: the manifest takes {entry.size} bytes, past the limit of {MAX_MANIFEST_BYTES}. "
-            "Rebuild the dataset with larger shards."
-        )
-    manifest = store.read_checked(path, 0, entry.size, lambda data: decode_manifest(bytes(data), place))
+        raise NotFoundError(f"{store.url} has no version {version}. {advice}") from None
     if manifest.version != version:
         raise DamagedError(f"{place}: the file holds version {manifest.version}. Restore its original name.")
     return manifest

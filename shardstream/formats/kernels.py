@@ -2,13 +2,33 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from shardstream.formats.tfrecord.codec import OFFSET_BITS
+
+
+def plain_to_bytes(views: list[memoryview], /) -> list[bytes]:
+    return [view.tobytes() for view in views]
+
+
+def plain_gather(chunks: list[memoryview], places: Any, out: Any, /) -> None:
+    """Fill the bytes `out` with a row from each place, which is a chunk's number above an offset in it."""
+    size = len(out) // max(1, len(places))
+    for number, place in enumerate(places.tolist()):
+        chunk, offset = divmod(place, 2**OFFSET_BITS)
+        out[number * size : (number + 1) * size] = chunks[chunk][offset : offset + size]
+
+
 try:
-    from shardstream.formats.tfrecord._native import crc32c, to_bytes
+    from shardstream.formats.tfrecord._native import crc32c, gather, to_bytes
 except ImportError:
     from crc32c import crc32c  # type: ignore[assignment]
 
-    def to_bytes(views: list[memoryview], /) -> list[bytes]:
-        return [view.tobytes() for view in views]
+    gather, to_bytes = plain_gather, plain_to_bytes  # type: ignore[assignment]
 
+try:
+    from shardstream.formats.tfrecord._native import crc32
+except ImportError:  # also where the CPU has no carry-less multiplication
+    from zlib import crc32  # type: ignore[assignment]
 
-__all__ = ["crc32c", "to_bytes"]
+__all__ = ["OFFSET_BITS", "crc32", "crc32c", "gather", "to_bytes"]

@@ -87,10 +87,18 @@ class Fetcher:
             for source, own_blocks in blocks.items()
         }
         jobs = [partial(windows[s].fetch, number) for s in blocks for number in range(len(blocks[s]))]
-        self._pool.run_all(jobs)
+        self._pool.run_all(jobs, self._requests_at_once(blocks))
         for window in windows.values():
             window.seal(self._sealing.run_all)
         return Loaded(self._stream, visit, windows, sources)
+
+    def _requests_at_once(self, blocks: dict[int, list[Block]]) -> int:
+        """A block on its way is held twice, outside the window. So few enough go at once to fill a quarter of one."""
+        size = sum(
+            sum(block.stop - block.start for block in own) * self._stream.fetched_record_bytes[source]
+            for source, own in blocks.items()
+        )
+        return max(4, int(self._stream.settings.window_bytes / 4 * sum(map(len, blocks.values())) / max(size, 1)))
 
     def _open(self, source: int) -> tuple[BlockFinder, Reader]:
         if source not in self._sources:

@@ -169,7 +169,7 @@ class Pool:
             self._jobs.put((future, job))
         return future
 
-    def run_all(self, jobs: Iterable[Callable[[], object]]) -> None:
+    def run_all(self, jobs: Iterable[Callable[[], object]], at_once: int | None = None) -> None:
         """Run the jobs side by side. Raise the first error, and then start no more of them."""
         pending = list(jobs)[::-1]
 
@@ -186,7 +186,7 @@ class Pool:
                     raise
             raise Closed
 
-        for future in [self.submit(drain) for _ in range(min(self.size, len(pending)))]:
+        for future in [self.submit(drain) for _ in range(min(self.size, at_once or self.size, len(pending)))]:
             self._scope.result(future)
 
     def _grow(self) -> None:

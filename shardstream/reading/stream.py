@@ -118,6 +118,17 @@ class Stream:
         return [extent_of(catalog.manifest, quota) for catalog, quota in zip(self.catalogs, self.quotas, strict=True)]
 
     @cached_property
+    def fetched_record_bytes(self) -> list[float]:
+        """For each source, roughly what fetching a record brings in. Only Parquet leaves the other columns behind."""
+        sizes = []
+        for catalog, schema in zip(self.catalogs, self.schemas, strict=True):
+            manifest = catalog.manifest
+            decoded = manifest.shard(0).decoded if manifest.format == "parquet" and manifest.records else {}
+            share = sum(decoded.get(c.name, 0) for c in schema) / sum(decoded.values()) if any(decoded.values()) else 1
+            sizes.append(share * int(manifest.segments[:, 2].sum()) / max(1, manifest.records))
+        return sizes
+
+    @cached_property
     def checkpoints(self) -> Checkpoints:
         manifests = [catalog.manifest for catalog in self.catalogs]
         if len(manifests) == 1:

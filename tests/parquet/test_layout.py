@@ -15,6 +15,7 @@ from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Block, WriteOptions, parquet
 from shardstream.formats.parquet import writing
 from shardstream.formats.parquet.index import decode_index
+from shardstream.formats.parquet.layout import Blobs
 from shardstream.reading.opening import open_catalog
 from shardstream.schema import Column, parse_column
 from tests.parquet.helpers import blocks_of, every_type, exactly, picked, read
@@ -240,7 +241,7 @@ def test_large_blobs_stay_where_they_were_fetched(tmp_path, labelled):
     order = np.random.default_rng(0).permutation(40)
     assert read(catalog, None if labelled else ["blob"], order=order)["blob"] == [values[row] for row in order]
     opened = parquet.reader(catalog, schema[:1]).shard(0)
-    assert isinstance(opened.read([0, 1], {})["blob"][1], pa.ListViewArray)
+    assert isinstance(opened.read([0, 1], {}.get)["blob"][1], Blobs)
     assert opened.read(opened.groups(38, 39), {})["blob"][0].type == pa.binary()
     scanned = parquet.iter_arrow(catalog.data, opened.shard, schema, 0, 40)
     assert pa.Table.from_batches(scanned)["blob"].to_pylist() == values

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from shardstream import Mix, SchemaError, ShardedDataset, ShardedIterableDataset, Shuffle, UsageError
+from shardstream import Mix, SchemaError, ShardedDataset, ShardedIterableDataset, Shuffle, UsageError, build
 from shardstream.schema import Column, parse_column
 from tests.support.datasets import numbered, write_dataset
 from tests.training.loading import dataset, fast, numbers, real, stock
@@ -201,3 +201,16 @@ def test_persistent_workers_follow_a_change_of_transform(hundred):
 
 def test_an_object_that_can_move_itself_is_asked_to(hundred):
     assert next(iter(fast(dataset(hundred), device="meta", collate_fn=lambda _: torch.nn.Linear(1, 1)))).weight.is_meta
+
+
+@pytest.mark.parametrize("columns", [None, {"wide": "int64[2,150]"}])
+@pytest.mark.parametrize("settings", [{}, {"raw_arrays": True}, {"compression": "gzip"}])
+def test_wide_rows_and_blobs_arrive_intact_however_they_are_held(tmp_path, format, settings, columns):
+    rows = np.arange(300 * 300, dtype=np.int32).reshape(300, 2, 150)
+    records = [{"wide": row, "n": n, "blob": row.tobytes() * 20} for n, row in enumerate(rows)]
+    build(records, tmp_path, format, workers=1, **settings)
+    for shuffle in (False, Shuffle(1_000_000)):
+        for batch in fast(dataset(tmp_path, columns=columns or ["n", "wide"], shuffle=shuffle, rank=1, world_size=2)):
+            assert np.array_equal(batch["wide"], rows[batch["__id__"]])
+    for batch in fast(dataset(tmp_path, columns=["blob", "n"], shuffle=True)):
+        assert batch["blob"] == [records[n]["blob"] for n in batch["n"]]

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from shardstream.formats.kernels import to_bytes
+from shardstream.formats.kernels import OFFSET_BITS, gather, to_bytes
 from shardstream.formats.memory import Allocate
-from shardstream.formats.parquet.layout import Blobs
+from shardstream.formats.parquet.layout import Blobs, Rows, is_wide
 from shardstream.formats.values import byte_spans, check_shapes, dense_view, flatten, measure, not_utf8, to_values
 from shardstream.schema import Column, is_list
 
@@ -32,6 +32,8 @@ class Holder(Protocol):
 
 
 def make_holder(column: Column, records: int, order: np.ndarray, allocate: Allocate) -> Holder:
+    if is_wide(column):
+        return WideHolder(column, order, allocate)
     if column.dense:
         return DenseHolder(column, records, order, allocate)
     if column.shape == (None,) and column.numpy is not None:
@@ -53,8 +55,11 @@ class DenseHolder:
         self._order: np.ndarray | None = order
         self.data = _array(allocate, (records, *(size or 0 for size in column.shape)), column.numpy)
 
+    def room(self, start: int, stop: int) -> np.ndarray:
+        return self.data[start:stop]
+
     def put(self, at: int, array: pa.Array) -> None:
-        self.data[at : at + len(array)] = dense_view(array, self._column)
+        self.room(at, at + len(array))[:] = dense_view(array, self._column)
 
     def seal(self) -> None:
         order = self._order
@@ -76,6 +81,41 @@ class DenseHolder:
 
 def _gather(data: np.ndarray, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
     return data.take(rows, axis=0, out=out, mode="wrap")  # `rows` are in range; the default mode would copy twice
+
+
+class WideHolder:
+    """Large rows stay in the pieces that they came in, if possible where they were fetched to, until they are taken."""
+
+    def __init__(self, column: Column, order: np.ndarray, allocate: Allocate) -> None:
+        self._column, self._order, self._allocate = column, order, allocate
+        self._shape = tuple(size or 0 for size in column.shape)
+        self._pieces: dict[int, Rows] = {}
+
+    def room(self, start: int, stop: int) -> np.ndarray:
+        rows = _array(self._allocate, (stop - start, *self._shape), self._column.numpy)
+        if len(rows):
+            self._pieces[start] = Rows(rows.reshape(-1).view(np.uint8).data, rows[0].nbytes, len(rows))
+        return rows
+
+    def put(self, at: int, array: pa.Array | Rows) -> None:
+        if isinstance(array, Rows):
+            self._pieces[at] = array
+        else:
+            self.room(at, at + len(array))[:] = dense_view(array, self._column)
+
+    def seal(self) -> None:
+        firsts = sorted(self._pieces)
+        self._firsts = np.array(firsts, np.int64)
+        self._strides = np.array([self._pieces[first].stride for first in firsts], np.int64)
+        self._chunks = [self._pieces[first].data for first in firsts]
+
+    def take(self, start: int, stop: int) -> np.ndarray:
+        rows = self._order[start:stop]
+        pieces = self._firsts.searchsorted(rows, side="right") - 1
+        places = pieces << OFFSET_BITS | (rows - self._firsts[pieces]) * self._strides[pieces]
+        out = np.empty((len(rows), *self._shape), self._column.numpy)
+        gather(self._chunks, places, out.reshape(-1).view(np.uint8))
+        return out
 
 
 class SliceHolder:

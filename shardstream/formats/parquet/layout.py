@@ -12,6 +12,7 @@ from shardstream.formats.parquet import thrift
 from shardstream.formats.values import byte_spans, flatten
 from shardstream.schema import Column, is_list
 
+_WIDE_BYTES = 512
 _PAGE_HEADER_BYTES = 256  # ours hold no statistics of byte arrays, and take about 30
 _RAW_WITH_SHAPE = pa.struct([("data", pa.binary()), ("shape", pa.list_(pa.int32()))])
 
@@ -106,6 +107,23 @@ class Blobs:
 
     def __len__(self) -> int:
         return len(self.starts)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Rows of a dense column, `stride` bytes apart, left where they lie in a fetched chunk."""
+
+    data: memoryview
+    stride: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+
+def is_wide(column: Column) -> bool:
+    """Whether a dense column's rows are large enough to be worth finding one by one."""
+    return column.dense and item_bytes(column.dtype) * math.prod(size or 0 for size in column.shape) >= _WIDE_BYTES
 
 
 def blobs_in_place(chunk: pa.Buffer, rows: int) -> Blobs | None:

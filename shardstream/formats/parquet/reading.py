@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from itertools import accumulate
 from threading import Lock
+from typing import cast
 
 import numpy as np
 
@@ -123,8 +124,9 @@ class ParquetWindow:
         groups = shard.groups(block.start, block.stop)
         if (shard.starts[groups[0]], shard.starts[groups[-1] + 1]) != (block.start, block.stop):
             raise IndexError(f"{block} is neither whole row groups nor streamed")
-        room = {name: held.data[first:last] for name, held in self._holders.items() if isinstance(held, DenseHolder)}
-        arrays = shard.read(groups, room, self._allocate)
+        arrays = shard.read(
+            groups, lambda name: cast(DenseHolder, self._holders[name]).room(first, last), self._allocate
+        )
         with shard.naming(groups):
             self._put(first, arrays)
 

@@ -6,7 +6,7 @@ digest, any page checksums that the file has, and the store's word that the obje
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -22,7 +22,16 @@ from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.parquet.casting import conform, exact_times
 from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import Index, decode_index
-from shardstream.formats.parquet.layout import blobs_in_place, can_copy_plain, copy_plain, plain_bytes, verbatim_bytes
+from shardstream.formats.parquet.layout import (
+    Rows,
+    blobs_in_place,
+    can_copy_plain,
+    copy_plain,
+    is_raw,
+    is_wide,
+    plain_bytes,
+    verbatim_bytes,
+)
 from shardstream.formats.parquet.partitions import partition_values
 from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
 from shardstream.manifest import Shard, digest
@@ -69,15 +78,31 @@ class OpenShard:
         names = {column.name for _, column in self._plain}
         self._parsed = [column for column in schema if column.name not in names]
 
-        self._blob = self._blob_column()
+        self._blob, self._wide = self._blob_column(), self._wide_column()
+
+    def _dominates(self, column: Column) -> bool:
+        """Whether keeping all that is fetched, for this column's sake, wastes little."""
+        decoded = self.shard.decoded
+        return decoded.get(column.name, 0) >= _BLOB_SHARE * sum(decoded.get(c.name, 0) for c in self._schema)
+
+    def _wide_column(self) -> Column | None:
+        """The plain column, if there is one, whose large rows can be left where they are."""
+        wanted = {column.name: column for column in self._schema}
+        for (_, column), width in zip(self._plain, self._verbatim, strict=True):
+            as_it_is = width or (
+                is_raw(column) and np.dtype(column.numpy).newbyteorder("<") == wanted[column.name].numpy
+            )
+            if as_it_is and is_wide(wanted[column.name]) and self._dominates(column):
+                return column
+        return None
 
     def _blob_column(self) -> Column | None:
         """The one column that needs decoding, if it is large values of bytes that can be left where they are."""
         if len(self._parsed) != 1 or not (self.index and self.index.written) or "compression" in self.shard.details:
             return None
-        (column,), decoded = self._parsed, self.shard.decoded
-        least = max(_BLOB_BYTES * self.shard.records, _BLOB_SHARE * sum(decoded.get(c.name, 0) for c in self._schema))
-        wanted = column.dtype == pa.binary() and not column.shape and decoded.get(column.name, 0) >= max(least, 1)
+        (column,) = self._parsed
+        large = self.shard.decoded.get(column.name, 0) >= max(_BLOB_BYTES * self.shard.records, 1)
+        wanted = column.dtype == pa.binary() and not column.shape and large and self._dominates(column)
         return column if wanted and self.footer.schema.field(column.name).type == pa.binary() else None
 
     @property
@@ -183,11 +208,11 @@ class OpenShard:
         return f"{self.where(groups)}: bytes {start} to {start + len(data)}"
 
     def read(
-        self, groups: Sequence[int], room: Mapping[str, np.ndarray] | None = None, allocate: Allocate = from_heap
+        self, groups: Sequence[int], room: Callable[[str], np.ndarray] | None = None, allocate: Allocate = from_heap
     ) -> Arrays:
-        """Whole row groups. With `room` for the dense columns, plain ones are copied there instead of returned.
+        """Whole row groups. With `room`, which gives a dense column's place, plain ones are copied there instead.
 
-        Large values of bytes may then come back as `Blobs`, in memory from `allocate`.
+        Large values may then come back as `Blobs` or `Rows`, in memory from `allocate`.
         """
         plain, parsed = (self._plain, self._parsed) if room is not None else ([], self._schema)
         leaves = [leaf for leaf, _ in plain] + self._leaves(parsed)
@@ -195,7 +220,10 @@ class OpenShard:
         ranges = merge_spans(span for found in spans for span in found)
 
         def attempt() -> tuple[HeldFile, Arrays]:
-            buffers = [self._fetch(start, end, groups, allocate if self._blob else from_heap) for start, end in ranges]
+            buffers = [
+                self._fetch(start, end, groups, allocate if self._blob or self._wide else from_heap)
+                for start, end in ranges
+            ]
             held = HeldFile(self.shard.bytes, [start for start, _ in ranges], buffers)
             if self._blob and room is not None:
                 chunks = zip(spans, self.rows[groups].tolist(), strict=True)
@@ -205,26 +233,27 @@ class OpenShard:
             return held, self._decode(held, groups, parsed) if parsed else {}
 
         held, arrays = self._store.rechecking(attempt)
-        if not room:
-            return arrays
-        if plain:
-            self._copy_plain(held, groups, spans, room)
-        return arrays
+        return arrays if room is None else arrays | self._place_plain(held, groups, spans, room)
 
-    def _copy_plain(
-        self, held: HeldFile, groups: Sequence[int], spans: list[list[Span]], room: Mapping[str, np.ndarray]
-    ) -> None:
-        at = 0
-        for found, rows in zip(spans, self.rows[groups].tolist(), strict=True):
-            for (_, column), width, (start, end) in zip(self._plain, self._verbatim, found, strict=False):
+    def _place_plain(
+        self, held: HeldFile, groups: Sequence[int], spans: list[list[Span]], room: Callable[[str], np.ndarray]
+    ) -> Arrays:
+        counts, left = self.rows[groups].tolist(), []
+        for number, ((_, column), width) in enumerate(zip(self._plain, self._verbatim, strict=True)):
+            whole, at = None if column is self._wide else room(column.name), 0
+            for found, rows in zip(spans, counts, strict=True):
+                start, end = found[number]
                 if (size := width * rows or plain_bytes(column, rows)) > end - start:
                     raise DamagedError(f"{self.where(groups)}: the index does not describe it. Restore the index.")
-                values, out = held.view(end - size, end), room[column.name][at : at + rows]
-                if 0 < width * rows < _SMALL_COPY_BYTES:
-                    out.data.cast("B")[:] = values  # keeps the GIL: getting it back takes longer than the copy
+                values = held.view(end - size, end)
+                if whole is None:  # a raw row follows its length
+                    left.append(Rows(values if width else values[4:], size // rows, rows))
+                elif 0 < width * rows < _SMALL_COPY_BYTES:
+                    whole[at : at + rows].data.cast("B")[:] = values  # keeps the GIL, which is slow to get back
                 else:
-                    copy_plain(values, column, out)
-            at += rows
+                    copy_plain(values, column, whole[at : at + rows])
+                at += rows
+        return {self._wide.name: left} if self._wide else {}
 
     def _leaves(self, columns: Sequence[Column]) -> list[int]:
         stored = self.footer.leaves if columns else {}

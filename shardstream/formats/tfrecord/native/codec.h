@@ -28,6 +28,10 @@ void choose_varints(bool special);
 /* Decode up to `room` leading varints of at most four bytes. It may stop early, even before the first. */
 extern size_t (*take_short_varints)(Cursor *c, uint8_t *out, size_t room);
 
+/* crc32.c. `extend_crc32` may be called only if `prepare_crc32` has returned true. */
+bool prepare_crc32(void);
+uint32_t extend_crc32(uint32_t crc, const uint8_t *data, size_t size);
+
 /* memory.c */
 typedef struct {
     uint8_t *data;
@@ -50,7 +54,9 @@ bool pin_writable(PyObject *pins, PyObject *object, Vector *memory);
 /* kernels.c */
 PyObject *bytes_list(const Cursor *spans, size_t count);
 PyObject *kernel_to_bytes(PyObject *module, PyObject *views);
+PyObject *kernel_gather(PyObject *module, PyObject *args);
 PyObject *kernel_crc32c(PyObject *module, PyObject *args);
+PyObject *kernel_crc32(PyObject *module, PyObject *args);
 
 /* frames.c */
 bool payload_at(Cursor chunk, uint64_t offset, Cursor *payload);

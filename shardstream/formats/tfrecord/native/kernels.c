@@ -20,29 +20,76 @@ PyObject *bytes_list(const Cursor *spans, size_t count) {
     return list;
 }
 
+/* The memory of each of a list of buffers, to be freed by the caller; null after an error. */
+static Cursor *pin_all(PyObject *pins, PyObject *views, size_t *count) {
+    Py_ssize_t size = pins ? PyList_Size(views) : -1;
+    if (size < 0) return NULL;
+    Cursor *spans = malloc(((size_t)size + 1) * sizeof *spans);
+    if (!spans) return (Cursor *)PyErr_NoMemory();
+    for (*count = 0; *count < (size_t)size; ++*count) {
+        PyObject *view = PyList_GetItem(views, (Py_ssize_t)*count);
+        if (!view || !pin(pins, view, &spans[*count])) {
+            free(spans);
+            return NULL;
+        }
+    }
+    return spans;
+}
+
 PyObject *kernel_to_bytes(PyObject *module, PyObject *views) {
-    Py_ssize_t count = PyList_Size(views), pinned = 0;
-    if (count < 0) return NULL;
-    Cursor *spans = malloc(((size_t)count + 1) * sizeof *spans);
-    PyObject *pins = spans ? PyList_New(0) : PyErr_NoMemory(), *view;
-    while (pins && pinned < count && (view = PyList_GetItem(views, pinned)) && pin(pins, view, &spans[pinned])) pinned++;
-    PyObject *list = pins && pinned == count ? bytes_list(spans, (size_t)count) : NULL;
+    size_t count;
+    PyObject *pins = PyList_New(0);
+    Cursor *spans = pin_all(pins, views, &count);
+    PyObject *list = spans ? bytes_list(spans, count) : NULL;
     Py_XDECREF(pins);
     free(spans);
     return list;
 }
 
-PyObject *kernel_crc32c(PyObject *module, PyObject *args) {
+static bool row_at(const Cursor *chunks, size_t count, uint64_t place, size_t size, Cursor *row) {
+    if (place >> OFFSET_BITS >= count) return false;
+    Cursor chunk = chunks[place >> OFFSET_BITS], before;
+    return take(&chunk, place & (((uint64_t)1 << OFFSET_BITS) - 1), &before) && take(&chunk, size, row);
+}
+
+PyObject *kernel_gather(PyObject *module, PyObject *args) {
+    PyObject *views, *places_object, *out_object, *result = NULL;
+    if (!PyArg_ParseTuple(args, "OOO", &views, &places_object, &out_object)) return NULL;
+    size_t count, done = 0;
+    PyObject *pins = PyList_New(0);
+    Cursor *chunks = pin_all(pins, views, &count), places, row;
+    Vector out;
+    if (chunks && pin(pins, places_object, &places) && pin_writable(pins, out_object, &out)) {
+        size_t rows = remaining(places) / 8, size = rows ? out.capacity / rows : 0;
+        Py_BEGIN_ALLOW_THREADS
+        for (; done < rows; done++) {
+            if (done + 1 < rows && row_at(chunks, count, load64(places.at + 8 * done + 8), size, &row))
+                for (size_t at = 0; at < size && at < 512; at += 64) PREFETCH(row.at + at);
+            if (!row_at(chunks, count, load64(places.at + 8 * done), size, &row)) break;
+            memcpy(out.data + done * size, row.at, size);
+        }
+        Py_END_ALLOW_THREADS
+        result = done == rows ? Py_NewRef(Py_None) : PyErr_Format(PyExc_IndexError, "row %zu is outside its chunk", done);
+    }
+    Py_XDECREF(pins);
+    free(chunks);
+    return result;
+}
+
+static PyObject *checksum(PyObject *args, uint32_t (*extend)(uint32_t, const uint8_t *, size_t)) {
     PyObject *object, *pins, *result = NULL;
     unsigned crc;
     Cursor data;
     if (!PyArg_ParseTuple(args, "OI", &object, &crc) || !(pins = PyList_New(0))) return NULL;
     if (pin(pins, object, &data)) {
         PyThreadState *released = remaining(data) >= LARGE_COPY ? PyEval_SaveThread() : NULL;
-        crc = extend_crc(crc, data.at, remaining(data));
+        crc = extend(crc, data.at, remaining(data));
         if (released) PyEval_RestoreThread(released);
         result = PyLong_FromUnsignedLong(crc);
     }
     Py_DECREF(pins);
     return result;
 }
+
+PyObject *kernel_crc32c(PyObject *module, PyObject *args) { return checksum(args, extend_crc); }
+PyObject *kernel_crc32(PyObject *module, PyObject *args) { return checksum(args, extend_crc32); }

@@ -16,11 +16,21 @@ static PyMethodDef methods[] = {
     {"encode", codec_encode, METH_VARARGS, "Encode rows as framed Examples."},
     {"crc32c", kernel_crc32c, METH_VARARGS, "Extend a CRC-32C."},
     {"to_bytes", kernel_to_bytes, METH_O, "Copy each of a list of buffers."},
+    {"gather", kernel_gather, METH_VARARGS, "Copy rows of one size from many buffers into one."},
     {"use_special_instructions", use_special_instructions, METH_O, "Let tests reach the code that older CPUs run."},
     {NULL, NULL, 0, NULL},
 };
 
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods};
+static int add_crc32(PyObject *module) {
+    static PyMethodDef folding[] = {
+        {"crc32", kernel_crc32, METH_VARARGS, "Extend zlib's CRC-32."},
+        {NULL, NULL, 0, NULL},
+    };
+    return prepare_crc32() ? PyModule_AddFunctions(module, folding) : 0;
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, add_crc32}, {0, NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_native", .m_methods = methods, .m_slots = slots};
 
 PyMODINIT_FUNC PyInit__native(void) {
     choose_crc(true);
