@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 
 import pyarrow as pa
 
 from shardstream.building.receipts import Spill
 from shardstream.errors import DamagedError
+from shardstream.formats.kernels import crc32
 from shardstream.storage import Store
 
 
@@ -29,7 +29,7 @@ def from_stream(data: bytes) -> list[pa.RecordBatch]:
 
 
 def _checksum(data: bytes | memoryview) -> str:
-    return f"crc32:{zlib.crc32(data):08x}"
+    return f"crc32:{crc32(data, 0):08x}"
 
 
 def write_spill(store: Store, path: str, batches: Sequence[pa.RecordBatch], shard_bytes: int) -> Spill:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import inspect
 import json
-import zlib
 from dataclasses import replace
 from typing import Any, BinaryIO
 
@@ -14,7 +13,7 @@ import pyarrow.parquet as pq
 
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
-from shardstream.formats.kernels import crc32c
+from shardstream.formats.kernels import crc32, crc32c
 from shardstream.formats.parquet.casting import cast_exactly
 from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD_BYTES, Footer, footer_cuts
 from shardstream.formats.parquet.index import MARK_BYTES, Index
@@ -71,7 +70,7 @@ class _Tally:
         self.sink.write(data)
         if self.kept is not None:
             self.kept.append(bytes(data))
-        self.crc32 = zlib.crc32(data, self.crc32)
+        self.crc32 = crc32(data, self.crc32)
         self.writes[self.size + len(data)] = self.size
         rest = memoryview(data)
         while len(rest):

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
+from shardstream.formats.kernels import crc32
 from shardstream.formats.tfrecord import layout
 from shardstream.formats.tfrecord.codec import (
     ENCODING_ROOM,
@@ -108,7 +109,7 @@ class TFRecordWriter:
         self._store(frames if self._deflater is None else self._deflater.compress(frames))
 
     def _store(self, data: bytes | memoryview) -> None:
-        self._crc = zlib.crc32(data, self._crc)
+        self._crc = crc32(data, self._crc)
         self._sink.write(data)
         self.size += len(data)
 
