@@ -104,6 +104,22 @@ def test_the_codecs_encode_the_same_bytes(native):
     assert results[0][0] == 60
 
 
+@pytest.mark.parametrize("key_bytes", [0, 1, 16, 17, 100, 101, 120])
+def test_single_numbers_are_encoded_alike_and_inside_their_buffer(native, key_bytes):
+    numbers = np.array([0, -1, *(2**bits - less for bits in range(7, 63, 7) for less in (0, 1))])
+    floats = Field(b"f" * key_bytes, Kind.FLOATS, numbers.astype(np.float32))
+    ints = Field(b"i" * key_bytes, Kind.INTS, numbers)
+    for fields in [(ints,), (floats,), (floats, Field(b"other", Kind.INTS, numbers[::-1].copy()))]:
+        for room in [*range(200), 10_000]:
+            ours, theirs = np.full(room + 32, 0xAA, np.uint8), np.zeros(room, np.uint8)
+            result = native.encode(fields, 0, len(numbers), ours[:room])
+            assert result == portable.encode(fields, 0, len(numbers), theirs)
+            assert np.array_equal(ours[: result[1]], theirs[: result[1]])
+            assert (ours[room:] == 0xAA).all()
+    with pytest.raises(ValueError, match="outside its field's arrays"):
+        native.encode((ints,), 0, len(numbers) + 1, np.zeros(10_000, np.uint8))
+
+
 def test_a_survey_refuses_too_many_features(native):
     data = wire.frames([wire.example({str(n): b"" for n in range(MAX_FEATURES + 1)})])
     assert native.survey(data, np.zeros(1, np.int64))[:2] == (Fault.TOO_MANY_KEYS, 0)

@@ -3,11 +3,17 @@
 
 #define ABSENT UINT64_MAX
 enum { SLACK = 8 }; /* varints are stored eight bytes at a time */
+enum { SHORT_KEY = 16, SCALAR_KEY = 100 }; /* with a key of up to SCALAR_KEY bytes, a number's sizes take a byte each */
+enum { KEY_HEAD = 4, VALUE_HEAD = 6 };
 
 typedef struct {
     Cursor key, present, rows, items, values; /* as in `Field` of codec.py; null where it has None */
     int kind;
     uint64_t first, last, content, list, feature, entry; /* the current row's items, and its nested sizes */
+    bool scalar; /* every row has one number, so its entry is `key_head`, the key, `value_head` and that number */
+    uint32_t key_head;
+    uint64_t value_head; /* both as for a number of no bytes */
+    uint8_t short_key[SHORT_KEY];
 } Field;
 
 INLINE uint64_t varint_size(uint64_t value) { return (highest_bit(value | 1) * 9 + 73) / 64; }
@@ -94,13 +100,50 @@ INLINE uint8_t *put_entry(uint8_t *out, const Field f) {
     return out;
 }
 
+INLINE uint64_t measure_scalar(Field *f, uint64_t row) {
+    if (f->kind == INTS) f->content = varint_size(load64(f->values.at + 8 * row));
+    return f->content;
+}
+
+/* A short key's padding lands on what follows it: at least seven bytes of the entry, the checksum and the slack. */
+INLINE uint8_t *put_scalar(uint8_t *restrict out, const Field *restrict f, uint64_t row) {
+    uint64_t size = f->content, key = remaining(f->key), value_head = f->value_head + size * 0x010001000100ull;
+    uint32_t key_head = f->key_head + ((uint32_t)size << 8);
+    memcpy(out, &key_head, KEY_HEAD);
+    if (LIKELY(key <= SHORT_KEY)) memcpy(out + KEY_HEAD, f->short_key, SHORT_KEY);
+    else memcpy(out + KEY_HEAD, f->key.at, key);
+    out += KEY_HEAD + key;
+    memcpy(out, &value_head, 8);
+    out += VALUE_HEAD;
+    if (f->kind == FLOATS) return put_bytes(out, f->values.at + 4 * row, 4);
+    return put_varint(out, load64(f->values.at + 8 * row));
+}
+
+/* Mark the field as a scalar if it is one in all rows before `stop`. Returns the bytes that it adds to its number. */
+static uint64_t plan_scalar(Field *f, Py_ssize_t stop) {
+    uint64_t key = remaining(f->key), numbers = remaining(f->values) >> (f->kind == INTS ? 3 : 2);
+    f->scalar = f->kind != BYTES && !f->present.at && !f->rows.at && key <= SCALAR_KEY && (uint64_t)stop <= numbers;
+    if (!f->scalar) return 0;
+    uint8_t head[8] = {0};
+    put_head(put_head(head, 1, 2 + key + VALUE_HEAD), 1, key);
+    f->key_head = load32(head);
+    put_head(put_head(put_head(head, 2, 4), f->kind, 2), 1, 0);
+    f->value_head = load64(head);
+    f->content = 4;
+    if (key && key <= SHORT_KEY) memcpy(f->short_key, f->key.at, key);
+    return KEY_HEAD + key + VALUE_HEAD;
+}
+
 /* Write rows until one does not fit; `needed` is then the room that it takes. False if an offset is out of bounds. */
 static bool encode_rows(Field *fields, size_t count, Py_ssize_t *row, Py_ssize_t stop, Vector *out, uint64_t *needed) {
+    uint64_t fixed = 0;
+    for (size_t n = 0; n < count; n++) fixed += plan_scalar(&fields[n], stop);
     for (; *row < stop; ++*row) {
-        uint64_t features = 0;
+        uint64_t features = fixed, number = (uint64_t)*row;
         for (size_t n = 0; n < count; n++) {
-            if (!measure(&fields[n], (uint64_t)*row)) return false;
-            if (fields[n].entry != ABSENT) features += field_size(fields[n].entry);
+            if (fields[n].scalar) features += measure_scalar(&fields[n], number);
+            else if (!measure(&fields[n], number)) return false;
+            else if (fields[n].entry != ABSENT) features += field_size(fields[n].entry);
         }
         uint64_t payload = field_size(features);
         if (payload > MAX_RECORD_BYTES || payload + FRAME_BYTES + SLACK > out->capacity - out->size) {
@@ -108,8 +151,10 @@ static bool encode_rows(Field *fields, size_t count, Py_ssize_t *row, Py_ssize_t
             break;
         }
         uint8_t *frame = out->data + out->size, *at = put_head(frame + HEADER_BYTES, 1, features);
-        for (size_t n = 0; n < count; n++)
-            if (fields[n].entry != ABSENT) at = put_entry(at, fields[n]);
+        for (size_t n = 0; n < count; n++) {
+            if (fields[n].scalar) at = put_scalar(at, &fields[n], number);
+            else if (fields[n].entry != ABSENT) at = put_entry(at, fields[n]);
+        }
         seal_frame(frame, payload);
         out->size += payload + FRAME_BYTES;
     }
