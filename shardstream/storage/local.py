@@ -16,6 +16,7 @@ from shardstream.storage.backend import Entry, Scope, changed, refuse_growth, to
 from shardstream.storage.settings import Settings
 
 _MAX_KEPT_OPEN = 64  # in the whole process
+_WRITE_BACK_BYTES = 4 * 2**20
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
 _UNFINISHED = re.compile(r"(.*/)?\.([^/]*)\.[0-9a-f]{16}\.tmp", re.DOTALL)
@@ -258,6 +259,7 @@ class _Upload:
     def __init__(self, place: str) -> None:
         self._place = place
         self._folder, name = os.path.split(place)
+        self._size = self._started = 0  # bytes written, and those on their way to the disk
         self._temporary = os.path.join(self._folder, f".{name}.{os.urandom(8).hex()}.tmp")
         try:
             os.makedirs(self._folder, exist_ok=True)
@@ -266,11 +268,24 @@ class _Upload:
             raise _explain(error, place, "write") from error
 
     def write(self, data: memoryview) -> None:
+        self._size += data.nbytes
         try:
             while data:
                 data = data[os.write(self._file.fileno(), data) :]
         except OSError as error:
             raise _explain(error, self._place, "write") from error
+        self._start_write_back()
+
+    def _start_write_back(self) -> None:
+        """Let the disk work while the writer does, so that little is left for `fsync`, which still reports any error.
+
+        On this advice Linux starts to write dirty pages, without waiting for them, and so keeps them in its cache.
+        """
+        end = self._size - self._size % _WRITE_BACK_BYTES
+        if end > self._started and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):
+                os.posix_fadvise(self._file.fileno(), self._started, end - self._started, os.POSIX_FADV_DONTNEED)
+            self._started = end
 
     def commit(self) -> None:
         try:
