@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -19,6 +20,7 @@ from shardstream.schema import Schema, arrow_schema, is_list
 from shardstream.storage import Store
 
 _BATCH_BYTES = 8 * 2**20
+_WHOLE_GROUP_BYTES = 24 * 2**20  # a larger row group is streamed, which takes more copies and less memory
 
 
 def iter_arrow(
@@ -32,16 +34,18 @@ def iter_arrow(
     opened = OpenShard(catalog, shard, schema, footers or footer_cache())
     for group in opened.groups(start, stop):
         first, last = opened.starts[group : group + 2].tolist()
-        if start <= first and last <= stop and (last - first) * opened.record_bytes(group) <= _BATCH_BYTES:
-            yield from _batches(opened, group, opened.read([group]), schema)
+        size = (last - first) * opened.record_bytes(group)
+        if start <= first and last <= stop and size <= _WHOLE_GROUP_BYTES:
+            rows = math.ceil((last - first) / math.ceil(size / _BATCH_BYTES))
+            yield from _table(opened, group, opened.read([group]), schema).to_batches(rows)
             continue
         with closing(Cursor(opened, group)) as cursor:
             for _, arrays in cursor.read(max(start, first), min(stop, last)):
-                yield from _batches(opened, group, arrays, schema)
+                yield from _table(opened, group, arrays, schema).to_batches()
     opened.confirm_unchanged()
 
 
-def _batches(opened: OpenShard, group: int, arrays: Arrays, schema: Schema) -> list[pa.RecordBatch]:
+def _table(opened: OpenShard, group: int, arrays: Arrays, schema: Schema) -> pa.Table:
     columns = []
     with opened.naming([group]):
         for column in schema:
@@ -50,4 +54,4 @@ def _batches(opened: OpenShard, group: int, arrays: Arrays, schema: Schema) -> l
                 for piece in arrays[column.name]
             ]
             columns.append(pa.chunked_array(pieces))
-    return pa.Table.from_arrays(columns, schema=arrow_schema(schema)).to_batches()
+    return pa.Table.from_arrays(columns, schema=arrow_schema(schema))
