@@ -162,6 +162,17 @@ def test_empty_and_uneven_row_groups(tmp_path):
     assert pa.Table.from_batches(batches)["n"].to_pylist() == list(range(1, 500))
 
 
+@pytest.mark.parametrize("megabytes", [7, 20, 30])
+def test_a_row_group_is_scanned_in_bounded_batches(tmp_path, megabytes):
+    numbers = np.arange(megabytes * 2**17 + 1)
+    write(tmp_path / "a.parquet", {"n": numbers}, row_group_size=len(numbers), use_dictionary=False, compression="none")
+    catalog = open_catalog(tmp_path)
+    shard, schema = catalog.manifest.shard(0), catalog.manifest.schema
+    batches = list(parquet.iter_arrow(catalog.data, shard, schema, 0, len(numbers)))
+    assert max(batch.nbytes for batch in batches) <= 8 * 2**20
+    assert np.array_equal(pa.Table.from_batches(batches)["n"].to_numpy(), numbers)
+
+
 def test_hive_folders_become_columns(tmp_path):
     folders = [
         "year=2023/zip=007/city=S%C3%A3o%20Paulo%2FSP/day=2024-02-29/n=9",
