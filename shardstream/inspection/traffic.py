@@ -17,7 +17,7 @@ _STREAMED_GROUP_BYTES = 8 * 2**20  # and a streamed row group this much, over al
 _CACHED_SHARDS = 256  # past this, a consumer may have to fetch an index or footer again
 _INDEX_BYTES = 200
 _INDEX_BYTES_A_UNIT = 5  # TFRecord
-_INDEX_BYTES_A_CHUNK = 12  # Parquet
+_INDEX_BYTES_A_CHUNK, _INDEX_BYTES_A_GROUP = 20, 15  # Parquet
 _INDEX_BYTES_AN_OBJECT = 8  # loose files
 
 
@@ -66,7 +66,8 @@ class Tariff:
             requests, size = 1 + (not shard.index), shard.details.get("footer", 0)
         if shard.index and shard.index_path not in self.catalog.held:
             units = sum(-(-segment.records // segment.stride) for segment in shard.segments)
-            each = {"tfrecord": _INDEX_BYTES_A_UNIT, "parquet": _INDEX_BYTES_A_CHUNK * len(self.manifest.schema)}
+            a_group = _INDEX_BYTES_A_GROUP + _INDEX_BYTES_A_CHUNK * len(self.manifest.schema)
+            each = {"tfrecord": _INDEX_BYTES_A_UNIT, "parquet": a_group}
             requests, size = requests + 1, size + _INDEX_BYTES + units * each.get(format, _INDEX_BYTES_AN_OBJECT)
         return requests, size
 

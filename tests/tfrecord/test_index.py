@@ -37,7 +37,7 @@ def index_of(sizes, step=10**9):
     return builder.finish()
 
 
-@pytest.mark.parametrize(("count", "mean", "unit"), [(3000, 100, 512), (100_000, 670, 16_384), (600_000, 700, 65_536)])
+@pytest.mark.parametrize(("count", "mean", "unit"), [(3000, 50, 256), (100_000, 670, 16_384), (600_000, 700, 65_536)])
 def test_uneven_records_still_make_one_segment(count, mean, unit):
     index = index_of(16 + np.random.default_rng(0).lognormal(np.log(mean / 1.65), 1, count).astype(np.int64))
     (segment,) = index.segments()
@@ -142,7 +142,8 @@ def test_a_valid_file_of_the_same_size_in_its_place_is_an_error(tmp_path, compre
     data = wire.frames(payloads)
     packed = gzip.compress(data) if compression else data
     (tmp_path / "a").write_bytes(packed.ljust(len(stored), b"\0")[: len(stored)])
-    with pytest.raises(DamagedError, match=r"record 0, at byte 0.*replaced or changed"):
+    place = "record 2, at byte 210" if change == "other values" else "record 0, at byte 0"  # two records a unit
+    with pytest.raises(DamagedError, match=f"{place}.*replaced or changed"):
         take(reader_of(catalog), [Block(0, 0, 3, True)])
     assert list(tfrecord.verify(catalog, shard))
 

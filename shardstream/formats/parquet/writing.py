@@ -27,9 +27,10 @@ COMPRESSIONS = ("none", "snappy", "zstd", "gzip", "lz4", "brotli")
 NOTE_VERSION = 1
 
 _GROUP_BYTES, _GROUP_BYTES_PER_COLUMN = 2**20, 64 * 2**10
-_LEAST_GROUP_BYTES_PER_COLUMN = 4 * 2**10
+_LEAST_GROUP_BYTES_PER_COLUMN = 512
 _LARGEST_GROUP_BYTES = 32 * 2**20
 _GROUPS_PER_DATASET = 256
+_SMALL_DATASET_CHUNKS = 2048
 _GROUPS_AHEAD = 8  # the stride follows the mean size of this many groups' records, so that one large record leaves it
 _FOOTER_BYTES_PER_CHUNK = 100
 _SAMPLE_BYTES = 256 * 2**10
@@ -46,7 +47,12 @@ def group_bytes(columns: int, expected_bytes: int | None) -> int:
     """The decoded size to aim a row group at. Each chunk costs footer space and a call, so wide tables get more."""
     target = max(_GROUP_BYTES, _GROUP_BYTES_PER_COLUMN * columns)
     if expected_bytes is not None:
-        target = min(target, max(expected_bytes // _GROUPS_PER_DATASET, _LEAST_GROUP_BYTES_PER_COLUMN * columns))
+        # The smaller a dataset, the less its footers cost, and the more groups it needs to mix in a small buffer.
+        finer = min(
+            _SMALL_DATASET_CHUNKS // max(columns, 1), _GROUPS_PER_DATASET**2 * _GROUP_BYTES // max(expected_bytes, 1)
+        )
+        groups = max(_GROUPS_PER_DATASET, finer)
+        target = min(target, max(expected_bytes // groups, _LEAST_GROUP_BYTES_PER_COLUMN * columns))
     return min(target, _LARGEST_GROUP_BYTES)
 
 

@@ -25,7 +25,7 @@ VERSION = 1
 COMPRESSIONS = ("none", "gzip", "zlib")
 MAX_INFLATION = 1032  # deflate cannot expand by more
 MAX_LAYOUT_BYTES = 64 * 2**20
-MIN_UNIT_BYTES, MAX_UNIT_BYTES, UNITS_A_SHARD = 512, 64 * 2**10, 4096
+MIN_UNIT_BYTES, MAX_UNIT_BYTES, UNITS_A_SHARD = 256, 64 * 2**10, 4096
 
 _MAGIC = b"SSTI"
 _HEADER = struct.Struct("<4sHBBII")  # magic, version, compression, sampled, units, bytes of layout
