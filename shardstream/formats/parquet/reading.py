@@ -21,6 +21,7 @@ from shardstream.schema import Schema
 
 SHARD_CACHE_BYTES = 48 * 2**20
 FOOTER_CACHE_BYTES = 48 * 2**20
+STREAM_BATCH_BYTES = 2**20
 _PARSED_BYTES_PER_CHUNK = 1000
 
 
@@ -34,9 +35,9 @@ def footer_cache() -> SharedCache[Footer]:
 class Cursor:
     """A place in a row group that is read front to back."""
 
-    def __init__(self, shard: OpenShard, group: int) -> None:
+    def __init__(self, shard: OpenShard, group: int, batch_bytes: int = STREAM_BATCH_BYTES) -> None:
         self.position = int(shard.starts[group])
-        self._batches = shard.stream(group)
+        self._batches = shard.stream(group, batch_bytes)
         self._arrays: Arrays = {}
         self._first = self._end = self.position  # the records that `_arrays` holds
 

@@ -13,13 +13,14 @@ from shardstream.catalog import Catalog
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.layout import from_raw
-from shardstream.formats.parquet.reading import Cursor, footer_cache
+from shardstream.formats.parquet.reading import STREAM_BATCH_BYTES, Cursor, footer_cache
 from shardstream.formats.parquet.shard import Arrays, OpenShard
 from shardstream.manifest import Manifest, Shard
 from shardstream.schema import Schema, arrow_schema, is_list
 from shardstream.storage import Store
 
 _BATCH_BYTES = 8 * 2**20
+_COLUMN_BYTES = 128 * 2**10  # of a streamed batch: each column of each batch costs several calls
 _WHOLE_GROUP_BYTES = 24 * 2**20  # a larger row group is streamed, which takes more copies and less memory
 
 
@@ -32,6 +33,7 @@ def iter_arrow(
     shard = replace(shard, index=None)  # it lies with the manifest; the page checksums stand in
     catalog = Catalog(Manifest.of("parquet", schema, [shard]), store, store)
     opened = OpenShard(catalog, shard, schema, footers or footer_cache())
+    batch_bytes = min(max(STREAM_BATCH_BYTES, _COLUMN_BYTES * len(schema)), _BATCH_BYTES)
     for group in opened.groups(start, stop):
         first, last = opened.starts[group : group + 2].tolist()
         size = (last - first) * opened.record_bytes(group)
@@ -39,7 +41,7 @@ def iter_arrow(
             rows = math.ceil((last - first) / math.ceil(size / _BATCH_BYTES))
             yield from _table(opened, group, opened.read([group]), schema).to_batches(rows)
             continue
-        with closing(Cursor(opened, group)) as cursor:
+        with closing(Cursor(opened, group, batch_bytes)) as cursor:
             for _, arrays in cursor.read(max(start, first), min(stop, last)):
                 yield from _table(opened, group, arrays, schema).to_batches()
     opened.confirm_unchanged()

@@ -40,7 +40,6 @@ from shardstream.schema import Column, Schema
 _SMALL_COPY_BYTES = 2**18
 _BLOB_BYTES = 16 * 2**10
 _BLOB_SHARE = 0.9  # of the fetched bytes, all of which stay in memory for the sake of blobs left in place
-_STREAM_BATCH_BYTES = 2**20
 _STREAM_BUFFER_BYTES = 2**16
 
 Arrays = dict[str, list[pa.Array]]  # each column's values, in one or more pieces
@@ -304,9 +303,9 @@ class OpenShard:
             return pa.nulls(rows, column.arrow)
         return pa.repeat(conform(pa.array([value]), column)[0], rows)
 
-    def stream(self, group: int) -> Generator[tuple[int, Arrays], None, None]:
+    def stream(self, group: int, batch_bytes: int) -> Generator[tuple[int, Arrays], None, None]:
         """One row group in batches of bounded size, each with its number of rows."""
-        left, step = int(self.rows[group]), max(int(_STREAM_BATCH_BYTES / self.record_bytes(group)), 1)
+        left, step = int(self.rows[group]), max(int(batch_bytes / self.record_bytes(group)), 1)
         passes = []
         with decoding(self.where([group])):
             metadata, numbers = self._metadata([group])
