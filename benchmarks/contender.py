@@ -86,11 +86,15 @@ def _serve(job: Job) -> None:
     for _ in sys.stdin:
         cpu, began, first, records = _cpu_seconds(), time.perf_counter(), 0.0, 0
         epoch = function(job) if epoch is None or job.reopen else epoch
-        for batch in epoch():
+        batches = iter(epoch())
+        for batch in batches:
             first = first or time.perf_counter() - began
             records += _size(batch)
+            if isinstance(batch, int):  # a writer's count: deleting its output comes after the clock has stopped
+                break
         seconds = time.perf_counter() - began
         figures = {"records": records, "seconds": seconds, "cpu_seconds": _cpu_seconds() - cpu, "first_batch": first}
+        del batches
         print(json.dumps(figures | {"peak_bytes": _memory("VmHWM") - baseline}), file=answers, flush=True)
 
 

@@ -69,8 +69,8 @@ def test_row_groups_suit_the_table_and_the_dataset(tmp_path, columns, expected_b
 
 def test_the_stride_ignores_noise_and_follows_a_shift(tmp_path):
     noisy = np.random.default_rng(0).lognormal(6, 0.7, 3000).astype(int).tolist()
-    assert len(only_shard(tmp_path / "noisy", blobs(noisy), 100, expected_bytes=2**23).segments) == 1
-    shifted = only_shard(tmp_path / "shifted", blobs([8] * 20000 + [2000] * 500), 100, expected_bytes=2**23)
+    assert len(only_shard(tmp_path / "noisy", blobs(noisy), 100, expected_bytes=2**24).segments) == 1
+    shifted = only_shard(tmp_path / "shifted", blobs([8] * 20000 + [2000] * 500), 100, expected_bytes=2**24)
     assert 2 <= len(shifted.segments) <= 8
     assert shifted.segments[0].stride == 512
     assert shifted.segments[-1].stride <= 8
