@@ -141,7 +141,8 @@ def test_transforms_leave_the_trainers_random_numbers_alone(hundred):
 
 
 TRAINER = """
-import sys, time
+import signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 from shardstream import ShardedIterableDataset, StreamLoader
 train = ShardedIterableDataset(sys.argv[1], batch_size=8)
 passes = [iter(StreamLoader(train, num_workers=workers)) for workers in (2, 0)]
