@@ -42,18 +42,24 @@ def join(parts: Sequence[Columns], order: np.ndarray | None = None) -> Columns:
 
 def batches(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
     """Cut chunks into batches of `size` records. Only the last may be short."""
+    return chain.from_iterable(batches_by_chunk(chunks, size))
+
+
+def batches_by_chunk(chunks: Iterable[Chunk], size: int) -> Iterator[list[Chunk]]:
+    """The same batches, in a list for each chunk."""
     held: list[Chunk] = []
     wanted = size
     for chunk in chunks:
-        start, count = 0, len(chunk.ids)
+        start, count, complete = 0, len(chunk.ids), []
         while count - start >= wanted:
-            yield _whole([*held, chunk.part(start, start + wanted)])
+            complete.append(_whole([*held, chunk.part(start, start + wanted)]))
             start, wanted, held = start + wanted, size, []
         if start < count:
             held.append(chunk.part(start, count))
             wanted -= count - start
+        yield complete
     if held:
-        yield _whole(held)
+        yield [_whole(held)]
 
 
 def _whole(parts: list[Chunk]) -> Chunk:

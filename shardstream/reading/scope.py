@@ -108,7 +108,8 @@ class Scope:
             except StopIteration:
                 ready.put((_END, None))
             except BaseException as error:
-                ready.put((_END, error))
+                if not self.closed:  # or nobody would take it, and its traceback would keep the windows in a cycle
+                    ready.put((_END, error))
 
         def consume() -> Iterator[T]:
             while not self.closed:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from shardstream.errors import TransformError
 from shardstream.order.arrays import Key
 from shardstream.order.plan import Plan
-from shardstream.reading.columns import Chunk, batches
+from shardstream.reading.columns import Chunk, batches, batches_by_chunk
+from shardstream.reading.scope import Scope
 from shardstream.reading.stream import Stream
 from shardstream.training.collate import Collate, Transformed, to_batch
 from shardstream.training.seeding import seeded
@@ -41,6 +42,11 @@ class Feed:
         if not self.runs_user_code:
             return (to_batch(batch.columns) for batch in cut)
         return map(self._finish, cut, self._keys(plan, rank, worker))
+
+    def plain_batches(self, chunks: Iterable[Chunk], plan: Plan, scope: Scope, depth: int) -> Iterator[Any]:
+        """`batches` for a feed with no user code, made in a thread of `scope`, `depth` chunks ahead."""
+        groups = batches_by_chunk(chunks, plan.position.topology.batch_size)
+        return chain.from_iterable(scope.background(([to_batch(b.columns) for b in cut] for cut in groups), depth))
 
     def records(self, chunks: Iterable[Chunk], plan: Plan, rank: int, worker: int) -> Iterator[Any]:
         """The lane's records, one by one."""

@@ -282,7 +282,10 @@ class StreamLoader:
         if not self.num_workers:
             lane = Lane(feed.stream, plan, running.rank, 0, scope, self._depth)
             running.counters.append(lane.counters)
-            return [feed.batches(lane, plan, running.rank, 0)]
+            in_caller = feed.runs_user_code
+            return [
+                feed.batches(lane, plan, running.rank, 0) if in_caller else feed.plain_batches(lane, plan, scope, 1)
+            ]
         if self._workers is None or not self._workers.alive or self._workers.feed.transform != feed.transform:
             if self._workers is not None:
                 self._workers.close()

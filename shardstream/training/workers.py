@@ -96,8 +96,11 @@ class Workers:
             with suppress(OSError):  # a dead worker is reported when its first batch is due
                 wire.send(end, wire.pack((plan.position, rank, scope.timeout)))
             counters.append(Counter())
-            items = scope.background(self._receive(worker, counters[-1]), depth)
-            lanes.append(items if self.feed.runs_user_code else self.feed.batches(items, plan, rank, worker))
+            items = self._receive(worker, counters[-1])
+            finished = self.feed.runs_user_code
+            lanes.append(
+                scope.background(items, depth) if finished else self.feed.plain_batches(items, plan, scope, depth)
+            )
         if keep:
             scope.after_close(self._drain)
         return lanes
