@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain, count
+from itertools import count
 from typing import Any
 
 from shardstream.errors import TransformError
@@ -46,7 +47,8 @@ class Feed:
     def plain_batches(self, chunks: Iterable[Chunk], plan: Plan, scope: Scope, depth: int) -> Iterator[Any]:
         """`batches` for a feed with no user code, made in a thread of `scope`, `depth` chunks ahead."""
         groups = batches_by_chunk(chunks, plan.position.topology.batch_size)
-        return chain.from_iterable(scope.background(([to_batch(b.columns) for b in cut] for cut in groups), depth))
+        ready = scope.background((deque(to_batch(batch.columns) for batch in cut) for cut in groups), depth)
+        return (group.popleft() for group in ready for _ in range(len(group)))  # keeps no batch that it has given
 
     def records(self, chunks: Iterable[Chunk], plan: Plan, rank: int, worker: int) -> Iterator[Any]:
         """The lane's records, one by one."""
