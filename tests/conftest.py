@@ -16,6 +16,11 @@ stay_on_loopback()
 ROOT = Path(__file__).parents[1]
 
 
+def pytest_make_parametrize_id(val, argname):
+    """xdist's workers must agree on the tests' names, and bytes may hold the time, as gzip's do."""
+    return argname if isinstance(val, bytes) else None
+
+
 class Place(NamedTuple):
     """A fresh, empty folder in a store, and the storage options that reach it."""
 
