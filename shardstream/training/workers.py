@@ -28,7 +28,7 @@ from shardstream.order.plan import Plan
 from shardstream.order.settings import Position
 from shardstream.reading.lane import Lane
 from shardstream.reading.scope import Scope
-from shardstream.training import wire
+from shardstream.training import collector, wire
 from shardstream.training.feed import Feed
 
 _GRACE_SECONDS = 1.0
@@ -54,7 +54,9 @@ class Workers:
         self._ends: list[socket.socket] = []
         self._finished: list[threading.Event] = []
         self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._ends)
-        if context.get_start_method() == "forkserver":
+        if context.get_start_method() == "fork":
+            collector.shield_forks()
+        elif context.get_start_method() == "forkserver":
             from multiprocessing import forkserver
 
             preloaded = getattr(forkserver._forkserver, "_preload_modules", [])  # type: ignore[attr-defined]

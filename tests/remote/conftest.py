@@ -1,5 +1,6 @@
+import gc
 import os
-from functools import partial
+import weakref
 
 import pytest
 
@@ -16,10 +17,21 @@ def cluster(tmp_path_factory):
 @pytest.fixture(scope="module")
 def remote(cluster):
     """RemoteDataLoader on the cluster. One loader stays open, so that the others find workers with torch imported."""
+    import ray
+
     from shardstream import RemoteDataLoader
     from tests.remote.samples import Calls, wait_until
 
-    make = partial(RemoteDataLoader, address=cluster.address)
+    made = weakref.WeakSet()
+
+    def make(*arguments, **options):
+        made.add(loader := RemoteDataLoader(*arguments, **{"address": cluster.address} | options))
+        return loader
+
     with make(Calls(4, lambda _: os.getpid()), num_workers=2) as keeper:
         wait_until(lambda: len({int(pid) for pid in keeper}) == 2, "both workers")
         yield make
+    for loader in list(made):
+        loader.close()
+    gc.collect()
+    wait_until(lambda: not ray.is_initialized(), "the last loader to disconnect")

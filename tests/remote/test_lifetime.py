@@ -8,18 +8,21 @@ import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
 from shardstream import RemoteDataLoader, ShardedIterableDataset, WorkerError
 from tests.remote.samples import Calls, running, wait_gone, wait_until
 from tests.support.datasets import numbered
+from tests.support.garbage import garbage
 
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def ray(cluster):
     """A connection of the user's own, which loaders must use and leave open."""
     import ray
@@ -30,10 +33,14 @@ def ray(cluster):
     ray.shutdown()
 
 
+def pool_threads():
+    return [thread for thread in threading.enumerate() if thread.name == "shardstream"]
+
+
 def assert_nothing_left(ray, pids):
     wait_gone(pids)
     wait_until(lambda: {actor["State"] for actor in ray._private.state.actors().values()} == {"DEAD"}, "no actor")
-    assert not [thread for thread in threading.enumerate() if thread.name == "shardstream"]
+    wait_until(lambda: not pool_threads(), "the pool to end")
 
 
 def test_with_no_worker_it_says_so_and_gives_up(ray, caplog):
@@ -66,6 +73,47 @@ def test_leaving_early_closing_and_collecting_leave_nothing(ray, tmp_path):
     gc.collect()
     assert_nothing_left(ray, seen)
     assert len(unfinished) == len(left[0]) == 50
+
+
+def test_a_stock_loaders_forks_leave_the_trainers_dead_handles_alone(ray, tmp_path):
+    """To finalise one of Ray's there is to write to the trainer's connection, after which Ray never answers it."""
+    with RemoteDataLoader([1, 2], num_workers=1) as loader:
+        assert len(list(loader)) == 2
+        with garbage(tmp_path / "finalised"):
+            assert len(list(DataLoader(Calls(1, lambda _: gc.collect()), num_workers=1))) == 1
+        assert (tmp_path / "finalised").read_text().split() == [str(os.getpid())]
+
+
+def test_the_collector_does_not_wait_for_ray(cluster, monkeypatch):
+    """It may have interrupted code that holds a lock which disconnecting needs."""
+    import ray
+
+    held, shutdown, got_it = threading.Lock(), ray.shutdown, []
+    monkeypatch.setattr(ray, "shutdown", lambda: (got_it.append(held.acquire(timeout=10)), shutdown()))
+    cycle = [RemoteDataLoader([1], address=cluster.address, num_workers=1)]
+    cycle.append(cycle)
+    assert len(list(cycle[0])) == 1
+    alive = weakref.ref(cycle[0])
+    with held:
+        del cycle
+        gc.collect()
+    assert alive() is None
+    wait_until(lambda: not pool_threads(), "the pool to end")
+    assert got_it == [True] and not ray.is_initialized()
+
+
+def test_a_connection_that_the_user_makes_afresh_is_left_open(cluster):
+    import ray
+
+    with RemoteDataLoader([1], address=cluster.address, num_workers=1) as loader:
+        assert len(list(loader)) == 1
+        ray.shutdown()
+        with ray.init(cluster.address):
+            wait_until(lambda: not pool_threads(), "the pool to notice")
+            assert ray.is_initialized()
+            assert len(list(loader)) == 1
+            loader.close()
+            assert ray.is_initialized()
 
 
 def test_the_example_trains_on_fresh_crops(cluster):

@@ -44,6 +44,7 @@ class RayCluster:
         self.address = self._cluster.address
 
     def _start(self, cpus, **options):
+        options["dashboard_agent_listen_port"] = 0  # any free one: another test's cluster may hold the default
         return self._cluster.add_node(
             num_cpus=cpus, node_ip_address="127.0.0.1", object_store_memory=150 * 2**20, **options
         )

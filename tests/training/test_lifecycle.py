@@ -1,5 +1,6 @@
 """However a pass ends, it ends promptly and leaves no thread or process."""
 
+import gc
 import os
 import random
 import signal
@@ -14,6 +15,7 @@ import torch
 
 from shardstream import DamagedError, TransformError, UsageError, WorkerError
 from tests.support.datasets import numbered
+from tests.support.garbage import garbage
 from tests.training.loading import (
     add_noise,
     add_pid,
@@ -45,6 +47,18 @@ def test_leaving_a_stock_loader_stops_its_threads(thousand, leftovers):
         assert leftovers()
         break
     assert not leftovers()
+
+
+def test_forked_workers_collect_their_own_garbage_and_never_the_trainers(hundred, tmp_path):
+    def collects(_):
+        gc.collect()
+        return gc.isenabled()
+
+    assert set(fast(dataset(hundred), 2, collate_fn=collects, multiprocessing_context="fork")) == {True}
+    assert gc.isenabled()
+    with garbage(tmp_path / "finalised"):
+        assert set(fast(dataset(hundred), 2, collate_fn=collects, multiprocessing_context="fork")) == {False}
+    assert (tmp_path / "finalised").read_text().split() == [str(os.getpid())]
 
 
 def test_a_second_iterator_ends_the_first(hundred):

@@ -60,12 +60,29 @@ def _start(ray: ModuleType, address: str, num_cpus: int | None) -> None:
             check_reachable(address)
             if address.startswith(("127.0.0.1:", "localhost:", "[::1]:")):  # the head may listen nowhere else
                 stack.enter_context(on_loopback())
-        stack.callback(ray.shutdown)
         try:
             ray.init(address, logging_level=logging.ERROR, **options)
-        except (OSError, ValueError, RuntimeError) as error:
-            raise WorkerError(f"cannot connect to Ray at {address}: {error}") from error
+        except BaseException as error:
+            ray.shutdown()
+            if isinstance(error, OSError | ValueError | RuntimeError):
+                raise WorkerError(f"cannot connect to Ray at {address}: {error}") from error
+            raise
+        stack.callback(_end, ray, current_session())
         _started.push(stack.pop_all())
+
+
+def _end(ray: ModuleType, session: str | None) -> None:
+    if current_session() == session:  # or else the user has ended it, and may have connected again
+        ray.shutdown()
+
+
+def current_session() -> str | None:
+    """A name for this process's connection to Ray, which no later connection shares."""
+    ray = import_ray()
+    if not ray.is_initialized():
+        return None
+    context = ray.get_runtime_context()
+    return f"{context.get_node_id()} {context.get_job_id()}"
 
 
 def check_reachable(address: str) -> None:

@@ -20,8 +20,9 @@ from typing import Any
 
 import ray
 
-from shardstream.building.engines.ray_cluster import connect
+from shardstream.building.engines.ray_cluster import connect, current_session
 from shardstream.errors import UsageError, WorkerError
+from shardstream.training import collector
 from shardstream.training.remote.actors import Actor, actor_class
 from shardstream.training.remote.job import Job
 
@@ -58,6 +59,8 @@ class Pool:
     def join(cls, job: Job) -> Pool:
         """The running pool, or a new one. Follow it with `wait_connected`, and in the end with `leave`."""
         global _latest
+        collector.shield_forks()  # a stock DataLoader may fork while Ray is connected
+        collector.watch()
         address, workers = job.settings.address, job.settings.num_workers
         with _lock:
             pool = _latest if _latest and _latest._pid == os.getpid() else None
@@ -110,10 +113,12 @@ class Pool:
         return future.result()
 
     def _stop(self) -> None:
-        atexit.unregister(self._stop)
         self._stopping = True
         self.post(lambda: None)
-        if self._thread.is_alive() and self._thread is not threading.current_thread():
+        if collector.is_running_here() or self._thread is threading.current_thread():
+            return  # the thread ends by itself, and the next pool or the exit waits for it
+        atexit.unregister(self._stop)
+        if self._thread.is_alive():
             self._thread.join(STOP_SECONDS)
 
     def _run(self, num_cpus: int | None, earlier: threading.Thread | None) -> None:
@@ -132,18 +137,18 @@ class Pool:
             self._actors, self._jobs, self._inbox = [], [], queue.SimpleQueue()
 
     def _serve(self) -> None:
-        cls, session = actor_class(), _session()
+        cls, session = actor_class(), current_session()
         self._connected.set_result(None)
         try:
             while not self._stopping:
                 self._beat = time.monotonic()
-                if _session() != session:  # any further call would start a new Ray
+                if current_session() != session:  # any further call would start a new Ray
                     raise WorkerError("Ray was shut down while a RemoteDataLoader was using it. Call iter() again.")
                 self._turn(cls)
                 with suppress(queue.Empty):
                     self._inbox.get(timeout=TICK_SECONDS)()
         finally:
-            if _session() == session:
+            if current_session() == session:
                 for actor in self._actors:
                     actor.stop()
 
@@ -180,10 +185,3 @@ class Pool:
     def _remove(self, job: Job) -> None:
         self._jobs.remove(job)
         job.unload()
-
-
-def _session() -> str | None:
-    if not ray.is_initialized():
-        return None
-    context = ray.get_runtime_context()
-    return f"{context.get_node_id()} {context.get_job_id()}"
