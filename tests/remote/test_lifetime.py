@@ -105,10 +105,16 @@ def test_the_collector_does_not_wait_for_ray(cluster, monkeypatch):
 def test_a_connection_that_the_user_makes_afresh_is_left_open(cluster):
     import ray
 
+    from shardstream.training.remote import pool
+
     with RemoteDataLoader([1], address=cluster.address, num_workers=1) as loader:
         assert len(list(loader)) == 1
+        meeting = threading.Barrier(2, timeout=60)
+        pool._latest.post(lambda: (meeting.wait(), meeting.wait()))  # so that it notices only afterwards
+        meeting.wait()
         ray.shutdown()
         with ray.init(cluster.address):
+            meeting.wait()
             wait_until(lambda: not pool_threads(), "the pool to notice")
             assert ray.is_initialized()
             assert len(list(loader)) == 1
