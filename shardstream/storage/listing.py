@@ -19,8 +19,8 @@ from typing import NamedTuple
 Row = tuple[str, int, str]  # key, size, stamp
 
 _PAGES_BEFORE_CUTS = 2
-_CUTS_A_PAGE = 4
-_PAGES_A_RANGE = 2  # what a cut aims to leave between it and the next
+_CUTS_A_PAGE = 6
+_PAGES_A_RANGE = 4  # what a cut aims to leave between it and the next
 _MAX_RANGES = 32  # at once
 _DIGITS = "0123456789"
 _FIRST_SURROGATE = 0xD800
@@ -49,6 +49,7 @@ class _Trail:
     first: str = ""
     count: int = 0
     alphabet: set[str] = field(default_factory=set)
+    uncut: int = 0  # pages of this range after which no guess fell inside it
 
 
 class Listing:
@@ -58,6 +59,7 @@ class Listing:
         self._max_ranges = min(max_ranges, _MAX_RANGES)
         self._pages: list[tuple[str, str]] = []  # first key, and rows as JSON, which takes a fifth of the memory
         self._running: set[asyncio.Task[None]] = set()
+        self._ended: asyncio.Queue[asyncio.Task[None]] = asyncio.Queue()  # at most all of `_running`
         self._credit = -_PAGES_BEFORE_CUTS * _CUTS_A_PAGE
         self._ordered = True  # some stores page through keys in no order, and cannot be cut
 
@@ -65,10 +67,8 @@ class Listing:
         self._start(Span(), _Trail())
         try:
             while self._running:
-                done, _ = await asyncio.wait(self._running, return_when=asyncio.FIRST_COMPLETED)
-                self._running -= done
-                for task in done:
-                    task.result()
+                self._running.remove(task := await self._ended.get())
+                task.result()
         finally:
             for task in self._running:
                 task.cancel()
@@ -80,7 +80,8 @@ class Listing:
         return rows if self._ordered else iter(sorted(rows))
 
     def _start(self, span: Span, trail: _Trail) -> None:
-        self._running.add(asyncio.create_task(self._read(span, trail)))
+        self._running.add(task := asyncio.create_task(self._read(span, trail)))
+        task.add_done_callback(self._ended.put_nowait)
 
     async def _read(self, span: Span, trail: _Trail) -> None:
         token, reached = None, ""
@@ -105,15 +106,18 @@ class Listing:
 
     def _cut(self, rows: list[Row], span: Span, trail: _Trail) -> list[str]:
         last = rows[-1][0]
+        if trail.uncut >= _PAGES_A_RANGE:  # it is denser than the keys before it, so measure afresh
+            trail.first, trail.count, trail.uncut = "", 0, 0
         trail.first = trail.first or rows[0][0]
         trail.count += len(rows)
         varying = _shared_length(rows[0][0], last)
-        trail.alphabet.update(char for row in rows[::7] for char in row[0][varying : varying + 2] if char.isalnum())
+        trail.alphabet.update(filter(str.isalnum, set("".join([row[0][varying : varying + 2] for row in rows[::7]]))))
         self._credit += _CUTS_A_PAGE
         wanted = min(self._credit, self._max_ranges - len(self._running))
         guesses = _guesses(trail, last, len(self._prefix), len(rows) * _PAGES_A_RANGE)
         cuts = [cut for cut in islice(guesses, max(0, wanted)) if span.until is None or cut < span.until]
         self._credit -= len(cuts)
+        trail.uncut += wanted > 0 and not cuts
         return cuts
 
 

@@ -46,12 +46,13 @@ def list_in_rounds(keys, page_size, *, honours_offsets=True):
     return asyncio.run(run()), counts["requests"], counts["rounds"]
 
 
+@pytest.mark.parametrize("pages", [200, 500])
 @pytest.mark.parametrize("style", STYLES)
-def test_two_hundred_pages_take_few_rounds(style):
-    keys = sorted(map(STYLES[style], range(20_000)))
+def test_hundreds_of_pages_take_few_rounds(style, pages):
+    keys = sorted(map(STYLES[style], range(100 * pages)))
     found, requests, rounds = list_in_rounds(keys, 100)
     assert found == keys
-    assert rounds <= 40 and requests <= 400
+    assert rounds <= 40 and requests <= 1.7 * pages
 
 
 @pytest.mark.parametrize("pages", [1, 2, 3])
