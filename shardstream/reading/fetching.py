@@ -56,10 +56,13 @@ class Loaded:
 
 
 class Fetcher:
-    """One consumer's readers and request threads. They last as long as `scope`."""
+    """One consumer's readers and request threads. They last as long as `scope`.
 
-    def __init__(self, stream: Stream, scope: Scope) -> None:
-        self._stream, self._scope = stream, scope
+    `keep_files` is only for one that ends at its first error: any other would not see that a file was restored.
+    """
+
+    def __init__(self, stream: Stream, scope: Scope, *, keep_files: bool = False) -> None:
+        self._stream, self._scope, self._keep_files = stream, scope, keep_files
         self._pool = Pool(scope, max(catalog.data.concurrency for catalog in stream.catalogs))
         self._sealing = self._pool if self._pool.size <= SEALING_THREADS else Pool(scope, SEALING_THREADS)
         self._sources: dict[int, tuple[BlockFinder, Reader]] = {}
@@ -110,7 +113,7 @@ class Fetcher:
         return self._sources[source]
 
     def _scoped(self, store: Store) -> Store:
-        scoped = store.scoped()
+        scoped = store.scoped(keep_files=self._keep_files)
         self._scope.on_close(scoped.cancel)
         self._stores.append(scoped)
         return scoped

@@ -35,7 +35,7 @@ class Lane:
         scope.after_close((outer := Scope(scope.timeout)).close)
         records, _, size = np.sum([extent.segments.sum(axis=0) for extent in stream.extents], axis=0).tolist()
         self._decoding = Pool(outer, 1 if size >= records * LARGE_RECORD_BYTES else DECODING_THREADS, eager=True)
-        self._fetcher, self._loading = Fetcher(stream, scope), Pool(scope, 1)
+        self._fetcher, self._loading = Fetcher(stream, scope, keep_files=True), Pool(scope, 1)
         self._futures = scope.background(self._schedule(), ahead)
 
     def __iter__(self) -> Iterator[Chunk]:

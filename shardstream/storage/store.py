@@ -55,13 +55,13 @@ class Store:
     def __repr__(self) -> str:
         return f"Store({self.url!r})"
 
-    def scoped(self) -> Store:
+    def scoped(self, *, keep_files: bool = False) -> Store:
         """The same store and connections, with counters of its own and a `cancel` that touches no other.
 
-        Until it is cancelled it may keep a few local files open, and so go on reading one that has been replaced.
+        With `keep_files` a few local files stay open until then, so it may go on reading one that has been replaced.
         """
         scoped = type(self)(self.url, self.options)
-        scoped._scope.open_files = {}
+        scoped._scope.open_files = {} if keep_files else None
         return scoped
 
     def cancel(self) -> None:

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardstream import ShardedIterableDataset, ShardWriter
+from shardstream import ShardedDataset, ShardedIterableDataset, ShardWriter
 from shardstream.building.verify import verify
 from shardstream.errors import DamagedError, SchemaError
 from shardstream.reading.opening import open_catalog
@@ -58,3 +58,19 @@ def test_decimals_and_times_take_the_finest_precision(tmp_path):
     assert read(tmp_path / "[ab].parquet") == {"time": [times[0][0], times[1][0]], "price": prices[:2]}
     with pytest.raises(SchemaError, match=r"c.parquet, row group 0: column 'time'.*without loss"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("format", ["tfrecord", "parquet"])
+def test_random_access_reads_a_shard_that_was_restored_by_renaming(tmp_path, format):
+    with ShardWriter(tmp_path / "out", format=format) as writer:
+        for number in range(1000):
+            writer.write({"x": number})
+    (path,) = (tmp_path / "out").glob(f"*.{format}")
+    (tmp_path / "good").write_bytes(data := bytearray(path.read_bytes()))
+    data[200] ^= 1
+    path.write_bytes(data)
+    records = ShardedDataset(tmp_path / "out")
+    with pytest.raises(DamagedError, match="Restore"):
+        records[3]
+    (tmp_path / "good").replace(path)
+    assert records[3] == {"x": 3}
