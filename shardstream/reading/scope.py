@@ -13,6 +13,7 @@ from concurrent.futures import TimeoutError as FutureTimeout
 from typing import Any, TypeVar
 
 from shardstream.errors import WorkerError
+from shardstream.reading import collector
 
 T = TypeVar("T")
 
@@ -33,6 +34,8 @@ class Scope:
         self.timeout = timeout
         self.closed = False
         self._pid = os.getpid()
+        self._closer: threading.Thread | None = None
+        self._released = threading.Event()
         self._lock = threading.RLock()  # the garbage collector may close a scope from inside one of its methods
         self._threads: list[threading.Thread] = []
         self._wakers: list[Callable[[], object]] = []
@@ -70,21 +73,36 @@ class Scope:
             self._threads.append(thread)
 
     def close(self) -> None:
+        """Returns once all is released, whichever thread began that. Only the garbage collector never waits."""
         if self._pid != os.getpid():  # a forked copy has none of the threads, and its locks may be held
             return
+        here = threading.current_thread()
         with self._lock:
-            if self.closed:
-                return
-            self.closed = True
-        _open_scopes.discard(self)
+            first, self.closed = not self.closed, True
+            self._closer = self._closer or here
+        if not first:
+            if not collector.is_running_here() and here not in (self._closer, *self._threads):
+                self._released.wait(2 * _JOIN_SECONDS)
+            return
         while self._wakers:
             self._wakers.pop()()
-        deadline = time.monotonic() + _JOIN_SECONDS
-        for thread in self._threads:
-            if thread is not threading.current_thread():
-                _join(thread, deadline)
-        while self._releasers:
-            self._releasers.pop(0)()
+        if collector.is_running_here():
+            self._closer = threading.Thread(target=self._release, name="shardstream", daemon=True)
+            self._closer.start()
+        else:
+            self._release()
+
+    def _release(self) -> None:
+        try:
+            deadline = time.monotonic() + _JOIN_SECONDS
+            for thread in self._threads:
+                if thread is not threading.current_thread():
+                    _join(thread, deadline)
+            while self._releasers:
+                self._releasers.pop(0)()
+        finally:
+            _open_scopes.discard(self)
+            self._released.set()
 
     def result(self, future: Future[T]) -> T:
         try:

@@ -286,23 +286,26 @@ class StreamLoader:
             return [
                 feed.batches(lane, plan, running.rank, 0) if in_caller else feed.plain_batches(lane, plan, scope, 1)
             ]
-        if self._workers is None or not self._workers.alive or self._workers.feed.transform != feed.transform:
-            if self._workers is not None:
-                self._workers.close()
-            self._workers = Workers(feed, self.num_workers, get_context(self._context))
+        workers = self._workers
+        if workers is None or workers.feed.transform != feed.transform or not workers.claim():
+            if workers is not None:
+                workers.close()
+            self._workers = workers = Workers(feed, self.num_workers, get_context(self._context))
         counters: list[Counter[str]] = []
-        lanes = self._workers.start_pass(
+        lanes = workers.start_pass(
             plan, running.rank, scope, depth=self._depth, keep=self._persistent, counters=counters
         )
         running.counters += [counter.copy for counter in counters]
         return lanes
 
     def _stop_reading(self, running: _Pass) -> None:
-        if running.scope is not None:
-            running.scope.close()
-        for counters in running.counters:
+        """The thread that drops an iterator may be here at the same time as the one that starts the next pass."""
+        if (scope := running.scope) is not None:
+            scope.close()
+        finished, running.counters = running.counters, []
+        running.scope = running.batches = None
+        for counters in finished:
             self._totals.update(counters())
-        running.scope, running.batches, running.counters = None, None, []
 
     def _close(self, running: _Pass) -> None:
         running.open = False

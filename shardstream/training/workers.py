@@ -26,9 +26,10 @@ from shardstream.errors import UsageError, WorkerError
 from shardstream.formats.memory import keep_freed_pages
 from shardstream.order.plan import Plan
 from shardstream.order.settings import Position
+from shardstream.reading import collector
 from shardstream.reading.lane import Lane
 from shardstream.reading.scope import Scope
-from shardstream.training import collector, wire
+from shardstream.training import wire
 from shardstream.training.feed import Feed
 
 _GRACE_SECONDS = 1.0
@@ -45,7 +46,7 @@ def get_context(context: Any) -> Any:
 
 
 class Workers:
-    """A set of processes, which serves one pass at a time."""
+    """A set of processes, which serves one pass at a time: its maker's, and then that of whoever can `claim` it."""
 
     def __init__(self, feed: Feed, count: int, context: Any) -> None:
         self.feed = feed
@@ -53,6 +54,8 @@ class Workers:
         self._processes: list[Any] = []
         self._ends: list[socket.socket] = []
         self._finished: list[threading.Event] = []
+        self._serving = threading.Lock()  # held until a pass's last message has been read
+        self._serving.acquire()
         self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._ends)
         if context.get_start_method() == "fork":
             collector.shield_forks()
@@ -83,9 +86,10 @@ class Workers:
                 ) from error
         self._processes.append(process)
 
-    @property
-    def alive(self) -> bool:
-        return self.close.alive and all(process.is_alive() for process in self._processes)
+    def claim(self) -> bool:
+        """False while the sockets may hold anything of an earlier pass, which would be taken for the next one's."""
+        idle = self._serving.acquire(blocking=False)
+        return idle and self.close.alive and all(process.is_alive() for process in self._processes)
 
     def start_pass(
         self, plan: Plan, rank: int, scope: Scope, *, depth: int, keep: bool, counters: list[Counter[str]]
@@ -144,12 +148,14 @@ class Workers:
 
     def _drain(self) -> None:
         for worker in range(len(self._ends)):
-            with suppress(Exception):  # the pass is over, and `alive` tells the next one whether to start afresh
+            with suppress(Exception):  # the pass is over, and `claim` tells the next one whether to start afresh
                 for _ in self._receive(worker, Counter()):
                     pass
         self._timer.cancel()
         self._timer.join()
-        if not all(finished.is_set() for finished in self._finished):
+        if all(finished.is_set() for finished in self._finished):
+            self._serving.release()
+        else:
             self.close()
 
 

@@ -6,6 +6,8 @@ import random
 import signal
 import subprocess
 import sys
+import threading
+import time
 from itertools import islice
 
 import numpy as np
@@ -13,7 +15,9 @@ import psutil
 import pytest
 import torch
 
-from shardstream import DamagedError, TransformError, UsageError, WorkerError
+from shardstream import DamagedError, Shuffle, TransformError, UsageError, WorkerError
+from shardstream.reading.scope import Scope
+from shardstream.training.workers import Workers
 from tests.support.datasets import numbered
 from tests.support.garbage import garbage
 from tests.training.loading import (
@@ -59,6 +63,47 @@ def test_forked_workers_collect_their_own_garbage_and_never_the_trainers(hundred
     with garbage(tmp_path / "finalised"):
         assert set(fast(dataset(hundred), 2, collate_fn=collects, multiprocessing_context="fork")) == {False}
     assert (tmp_path / "finalised").read_text().split() == [str(os.getpid())]
+
+
+@pytest.mark.parametrize("dropped_by", ["a thread", "the collector"])
+def test_persistent_workers_never_give_a_pass_the_batches_of_one_still_closing(thousand, monkeypatch, dropped_by):
+    draining, drain = threading.Event(), Workers._drain
+    monkeypatch.setattr(Workers, "_drain", lambda self: (draining.set(), time.sleep(0.3), drain(self)))
+    small = Shuffle(buffer_bytes=20_000)
+    loader, fresh = (fast(dataset(thousand, shuffle=small), 2, persistent_workers=kept) for kept in (True, False))
+    fresh.set_epoch(1)
+    expected = real(fresh)
+    with loader:
+        holder = [iter(loader)]
+        next(holder[0])
+        if dropped_by == "a thread":
+            threading.Thread(target=holder.clear).start()
+        else:
+            holder.append(holder)
+            del holder
+            gc.collect()
+        assert draining.wait(10)
+        loader.set_epoch(1)
+        assert real(loader) == expected
+
+
+def test_the_collector_does_not_wait_for_a_scopes_threads():
+    """It may have interrupted the very code that they are waiting for."""
+    held, got_it, released = threading.Lock(), [], threading.Event()
+
+    def reading():
+        with Scope() as scope:
+            scope.spawn(lambda: got_it.append(held.acquire(timeout=5)))
+            scope.after_close(released.set)
+            yield
+
+    with held:
+        cycle = [reading()]
+        cycle.append(cycle)
+        next(cycle[0])
+        del cycle
+        gc.collect()
+    assert released.wait(10) and got_it == [True]
 
 
 def test_a_second_iterator_ends_the_first(hundred):

@@ -22,7 +22,7 @@ import ray
 
 from shardstream.building.engines.ray_cluster import connect, current_session
 from shardstream.errors import UsageError, WorkerError
-from shardstream.training import collector
+from shardstream.reading import collector
 from shardstream.training.remote.actors import Actor, actor_class
 from shardstream.training.remote.job import Job
 
@@ -60,7 +60,6 @@ class Pool:
         """The running pool, or a new one. Follow it with `wait_connected`, and in the end with `leave`."""
         global _latest
         collector.shield_forks()  # a stock DataLoader may fork while Ray is connected
-        collector.watch()
         address, workers = job.settings.address, job.settings.num_workers
         with _lock:
             pool = _latest if _latest and _latest._pid == os.getpid() else None
