@@ -135,3 +135,10 @@ def test_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "_FREE_BYTES", 0)
     with pytest.raises(DataError, match="expands to more than"):
         read(put(tmp_path, "b.txt", zstd(b"\n" * 10**7)))
+
+
+def test_a_type_for_a_key_that_seems_absent_earns_a_note(tmp_path):
+    path = put(tmp_path, "a.jsonl", '{"day": "2024-01-31", "caf\\u00e9": 1}\n')
+    assert not plan(path, column_types="day:date32,café:int8").notes
+    (note,) = plan(path, column_types="dya:date32").notes
+    assert "'dya'" in note and "a.jsonl" in note

@@ -235,7 +235,7 @@ def test_pandas_index_and_trim(tmp_path):
         {"date_format": "dd/mm"},
         {"input_format": "xls"},
         {"column_types": "nope:int8"},
-        {"keep_blank_lines": True},
+        {"records_at": "data"},
     ],
 )
 def test_bad_options(tmp_path, options):
@@ -260,3 +260,21 @@ def test_any_cut_gives_what_the_csv_module_wrote(tmp_path, monkeypatch, seed):
     lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
     for number, place in enumerate(places):
         assert lines[int(place.rpartition(" ")[2]) - 1].lstrip('"').startswith(str(number))
+
+
+@pytest.mark.parametrize("piece_bytes", [2, 2**30])
+@pytest.mark.parametrize(
+    ("content", "options", "values"),
+    [
+        ("x\n1\n\n3\n\n", {}, [1, None, 3, None]),  # DuckDB's nulls
+        ('x\r\n1\r\n""\r\n3\r\n', {}, [1, None, 3]),  # pandas'
+        ("\n1\n\n3", {"header_rows": 0}, [None, 1, None, 3]),
+        ('x,y\n1,a"b\n,\n\n3,c\n', {}, [1, None, None, 3]),
+    ],
+)
+def test_blank_rows_are_left_out_with_a_note_or_kept_as_nulls(tmp_path, content, options, values, piece_bytes):
+    path = put(tmp_path, "t.csv", content)
+    for keep, expected in [(False, [1, 3]), (True, values)]:
+        planned = plan(path, piece_bytes, keep_blank_lines=keep, **options)
+        assert [next(iter(record.values())) for record in read_apart(planned)[0]] == expected
+        assert any("blank row(s) in t.csv" in note and "--keep-blank-lines" in note for note in planned.notes) != keep

@@ -43,6 +43,8 @@ def plan(planning: Planning) -> list[Piece]:
     planning.facts["types"] = [column.to_json() for column in planning.declared.values() if kind != "text"]
     if kind == "json" and planning.options.records_at is None and not planning.transformed:
         refuse_wrapper(planning)
+    if planning.facts["typed"]:
+        _note_unseen_keys(planning)
 
     def cut(stream: Stream, step: int) -> list[Piece] | None:
         if kind == "text" or not spans_lines(stream.head, kind):
@@ -55,6 +57,15 @@ def plan(planning: Planning) -> list[Piece]:
         return [*pieces, Piece.of(stream.entry, start, TO_END, stream.position - start, first)]
 
     return cut_streams(planning, cut, text=True)
+
+
+def _note_unseen_keys(planning: Planning) -> None:
+    """A key may first appear anywhere, so one that the front lacks may be a slip, but is no error."""
+    entry = max(planning.entries, key=lambda entry: entry.size)
+    head = Stream(planning.store, entry, text=True, encoding=planning.options.encoding).head
+    for name in planning.facts["typed"]:
+        if not any(json.dumps(name, ensure_ascii=escaped).encode() in head for escaped in (False, True)):
+            planning.notes.append(f"--column-types names {name!r}, which the start of {entry.path} lacks. Check it.")
 
 
 def _line_end(stream: Stream) -> bytes:

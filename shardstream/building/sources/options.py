@@ -39,7 +39,7 @@ class SourceOptions:
     header_rows: int | None = _option("Rows in a table's header: 0 for none, 2 to leave out a row of units.")
     skip_footer: int | None = _option("Lines at the end of a table to leave out, such as a row of totals.")
     trim: bool = _option("Remove the spaces around text in a table, and around lines of text.", False)
-    keep_blank_lines: bool = _option("Make a record of each blank line of a text file too.", False)
+    keep_blank_lines: bool = _option("Make a record of each blank line of a text file or table too.", False)
 
     def __post_init__(self) -> None:
         for name in ("classes", "null_values", "column_types"):  # from Python, also a list or a dict

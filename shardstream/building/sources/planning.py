@@ -23,7 +23,8 @@ from shardstream.storage import Store, expand
 SPEC_VERSION = 1
 
 _JSON = ("encoding", "column_types", "date_format")
-_TABLE = (*_JSON, "decimal", "delimiter", "quote", "null_values", "skip_rows", "header_rows", "skip_footer", "trim")
+_LINES = ("trim", "keep_blank_lines")
+_TABLE = (*_JSON, *_LINES, "decimal", "delimiter", "quote", "null_values", "skip_rows", "header_rows", "skip_footer")
 # The module that reads each kind, and the options that mean something to it.
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "files": (files, ("label_from_folder", "classes")),
@@ -31,7 +32,7 @@ _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
     "tsv": (tables, _TABLE),
     "jsonl": (lines, (*_JSON, "records_at")),
     "json": (lines, (*_JSON, "records_at")),
-    "text": (lines, ("encoding", "trim", "keep_blank_lines")),
+    "text": (lines, ("encoding", *_LINES)),
     "webdataset": (archives, ()),
     "parquet": (parquet, ()),
     "tfrecord": (tfrecords, ()),

@@ -59,18 +59,20 @@ class Layout:
     start: int  # the offset of the first row of data
     line: int
     skipped: str = ""  # the first line of a title that was found and left out
+    keeps_blank: bool = False  # a blank row is a record
 
 
 @dataclass
 class Chunk:
-    """Whole rows of a table. Blank rows and repeats of the header are gone."""
+    """Whole rows of a table. Repeats of the header are gone, and so are blank rows unless the layout keeps them."""
 
     columns: list[pa.Array]
     offsets: np.ndarray  # of each row
     lines: np.ndarray
     faults: list[tuple[int, str]]  # the line and cause of each row that could not be split
     size: int
-    dropped: int = 0  # repeats of the header
+    repeats: int = 0  # rows that are gone, of each sort
+    blanks: int = 0
 
 
 def split_rows(data: bytes, dialect: Dialect, final: bool, at: int = 0) -> Iterator[Row]:
@@ -202,8 +204,8 @@ def _split_slowly(data: bytes, layout: Layout, final: bool) -> Chunk:
     for start, size, cells, fault in split_rows(data, layout.dialect, final):
         if not fault and len(cells) != width:
             if not any(cell.strip() for cell in cells):
-                continue
-            if len(cells) < max(needed, width - _MAX_PADDING) or any(cell.strip() for cell in cells[width:]):
+                cells = [b""] * width
+            elif len(cells) < max(needed, width - _MAX_PADDING) or any(cell.strip() for cell in cells[width:]):
                 fault = _wrong_width(len(cells), needed if len(cells) < needed else width, data[start:size])
             else:
                 cells = (cells + [b""] * (width - len(cells)))[:width]
@@ -236,15 +238,16 @@ def _wrong_width(found: int, wanted: int, row: bytes) -> str:
 
 
 def _tidied(chunk: Chunk, layout: Layout) -> Chunk:
-    blank = _rows_equal(chunk.columns, [""] * len(layout.names))
-    repeats = _rows_equal(chunk.columns, layout.names) if sum(map(bool, layout.names)) > 1 else blank[:0]
+    none = np.zeros(0, np.int64)
+    blank = none if layout.keeps_blank else _rows_equal(chunk.columns, [""] * len(layout.names))
+    repeats = _rows_equal(chunk.columns, layout.names) if sum(map(bool, layout.names)) > 1 else none
     if not len(blank) and not len(repeats):
         return chunk
     keep = np.ones(len(chunk.offsets), bool)
     keep[blank] = keep[repeats] = False
     mask = pa.array(keep)
     columns = [column.filter(mask) for column in chunk.columns]
-    return Chunk(columns, chunk.offsets[keep], chunk.lines[keep], chunk.faults, chunk.size, len(repeats))
+    return Chunk(columns, chunk.offsets[keep], chunk.lines[keep], chunk.faults, chunk.size, len(repeats), len(blank))
 
 
 def _rows_equal(columns: list[pa.Array], cells: list[str] | tuple[str, ...]) -> np.ndarray:

@@ -35,6 +35,7 @@ class _Survey:
     columns: dict[str, Evidence] = field(default_factory=dict)
     pieces: list[Piece] = field(default_factory=list)
     repeats: int = 0
+    blanks: int = 0
 
 
 def _column_names(layout: Layout) -> list[str]:
@@ -74,6 +75,9 @@ def plan(planning: Planning) -> list[Piece]:
                 notes.setdefault("title", f"Left out {above}. Pass --skip-rows to choose the header yourself.")
             if survey.repeats:
                 notes.setdefault("repeats", f"Left out {survey.repeats} repeat(s) of the header in {entry.path}.")
+            if survey.blanks:
+                blanks = f"{survey.blanks:,} blank row(s) in {entry.path}"
+                notes.setdefault("blanks", f"Left out {blanks}. If they are records, pass --keep-blank-lines.")
             for name, evidence in survey.columns.items():
                 columns.setdefault(name, Evidence()).merge(evidence)
             cuts.append((survey.pieces, survey.seekable))
@@ -112,7 +116,8 @@ def _survey(planning: Planning, entry: Entry, step: int) -> _Survey:
     stop = find_end(stream, options.skip_footer)
     for chunk in iter_chunks(stream, layout, layout.start, stop, layout.line, strict=options.encoding is None):
         cutter.add(chunk.offsets, chunk.lines, chunk.size)
-        survey.repeats += chunk.dropped
+        survey.repeats += chunk.repeats
+        survey.blanks += chunk.blanks
         if not len(chunk.lines):
             continue
         place = _places(stream.name, chunk.lines)
