@@ -12,11 +12,12 @@ import torch
 
 from benchmarks.workloads import BLOB_BYTES, Data
 from shardstream import ShardedIterableDataset, Shuffle, StreamLoader, build
-from shardstream.building.settings import DEFAULT_SHARD_SIZE, parse_size
+from shardstream.building.settings import DEFAULT_SHARD_SIZE
 from shardstream.building.sizing import Sizing
 from shardstream.order.plan import Plan
 from shardstream.order.settings import Extent, Position, Settings, Topology
 from shardstream.reading.opening import open_catalog
+from shardstream.sizes import parse_size
 
 IMAGES, CLASSES, BATCH = 1_280_000, 1000, 64
 SEEDS = 20

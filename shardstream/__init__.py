@@ -23,6 +23,7 @@ from shardstream.errors import (
 
 if TYPE_CHECKING:
     from shardstream.building.api import build
+    from shardstream.building.driver import BuildResult, Progress
     from shardstream.building.writer import ShardWriter
     from shardstream.formats.files import Files
     from shardstream.order.settings import Shuffle
@@ -36,6 +37,8 @@ __version__ = "0.1.0"
 
 _LAZY = {
     "build": "building.api",
+    "BuildResult": "building.driver",
+    "Progress": "building.driver",
     "ShardWriter": "building.writer",
     "Files": "formats.files",
     "Shuffle": "order.settings",
@@ -49,12 +52,14 @@ _LAZY = {
 __all__ = [
     "AccessError",
     "BuildError",
+    "BuildResult",
     "CheckpointError",
     "DamagedError",
     "DataError",
     "Files",
     "Mix",
     "NotFoundError",
+    "Progress",
     "RemoteDataLoader",
     "SchemaError",
     "ShardWriter",

@@ -40,6 +40,7 @@ def command(
     shuffle: Annotated[bool, _flag("shuffle", "Write the records in random order.")] = False,
     seed: Annotated[int, _option("The seed of --shuffle.", "N")] = 0,
     append: Annotated[bool, _flag("append", "Add to the dataset in OUT, as a new version.")] = False,
+    allow_repeats: Annotated[bool, _flag("allow_repeats", "Let --append take files that OUT already has.")] = False,
     max_errors: Annotated[int, _option("Skip up to this many bad inputs in the whole build.", "N")] = 0,
     restart: Annotated[bool, _flag("restart", "Discard an unfinished build whose settings or input differ.")] = False,
     dry_run: Annotated[bool, _flag("dry_run", "Print the plan, and write nothing.")] = False,

@@ -89,6 +89,7 @@ class Request:
     settings: Mapping[str, Any]
     list_source: Callable[[], Draft]
     restart: bool = False
+    allow_repeats: bool = False
     one_of_many: bool = False
     dry_run: bool = False
     on_wait: Callable[[], None] = lambda: None
@@ -143,7 +144,7 @@ class Request:
             if repeated := [file.path for file in taken if sizes[_url(base, file.path)] == file.size]:
                 raise BuildError(
                     f"{lead} {len(repeated):,} of these inputs, such as {min(repeated)}. Nothing was added. Name only "
-                    "the new inputs, or add --restart to append all of them again."
+                    "the new inputs, or add --allow-repeats to append all of them again."
                 )
             if taken and id == next(reversed(published_builds(manifest))):
                 warnings.warn(
@@ -178,7 +179,7 @@ class Request:
         return plan
 
     def _new_plan(self, id: BuildId, after: int, manifest: Manifest | None) -> Plan:
-        if manifest and self.key != INDEX_KEY and not self.restart:
+        if manifest and self.key != INDEX_KEY and not self.allow_repeats:
             self._check_all_new(manifest)
         known = (
             next((entry["classes"] for entry in manifest.history if entry.get("classes")), None) if manifest else None

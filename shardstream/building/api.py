@@ -17,13 +17,14 @@ from shardstream.building.engines import Placement
 from shardstream.building.finishing import commit_build
 from shardstream.building.inputs import Input
 from shardstream.building.plan import FIRST_KEY, Draft
-from shardstream.building.settings import DEFAULT_SHARD_SIZE, Layout, parse_size
+from shardstream.building.settings import DEFAULT_SHARD_SIZE, Layout
 from shardstream.building.sizing import Sizing
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.tasks import BuildJob, Recipe
 from shardstream.errors import StoreError, UsageError
 from shardstream.manifest import Manifest
 from shardstream.order.settings import whole_number
+from shardstream.sizes import parse_size
 from shardstream.storage import Store
 
 LIGHT_BYTES = 16 * 2**20  # copying less than this takes less time than starting workers
@@ -44,6 +45,7 @@ def build(
     shuffle: bool = False,
     seed: int = 0,
     append: bool = False,
+    allow_repeats: bool = False,
     max_errors: int = 0,
     restart: bool = False,
     dry_run: bool = False,
@@ -62,6 +64,8 @@ def build(
     The arguments are the flags of `shardstream build`, and `source_options` are those that say how to read the input,
     such as `label_from_folder=True`. `source` can also be a list of records, a map-style dataset or an Arrow table.
     """
+    if allow_repeats and not append:
+        raise UsageError("--allow-repeats is for --append. Pass both, or neither.")
     store = Store(out, storage_options)
     layout = Layout.checked(format, shard_size, compression, schema, raw_arrays, text_index)
     placement = Placement.checked(engine, workers, address, task_index, task_count)
@@ -80,7 +84,7 @@ def build(
     task_bytes = None if task_size is None else parse_size(task_size, "the task size")
     sizing = Sizing(layout.shard_bytes, task_bytes, not (recipe.transform or given.computed), bool(shuffle))
     run = _Run(store, given, recipe, sizing, placement, progress or (lambda _: None))
-    return run.start(append=append, restart=restart, dry_run=dry_run)
+    return run.start(append=append, allow_repeats=allow_repeats, restart=restart, dry_run=dry_run)
 
 
 def _warn_of_slips(out: Store, format: str, unused_seed: int) -> None:
@@ -135,7 +139,7 @@ class _Run:
         settings |= asdict(self.input.options)
         return {name: value for name, value in settings.items() if value is not None and value is not False}
 
-    def start(self, *, append: bool, restart: bool, dry_run: bool) -> BuildResult:
+    def start(self, *, append: bool, allow_repeats: bool, restart: bool, dry_run: bool) -> BuildResult:
         store, recipe = self.store, self.recipe
         check_writable(store)
         self.input.check_apart_from(store)
@@ -145,6 +149,7 @@ class _Run:
             self.settings(),
             self._list_source,
             restart=restart,
+            allow_repeats=allow_repeats,
             one_of_many=self.placement.share[1] > 1,
             dry_run=dry_run,
             on_wait=partial(self.progress, Progress("waiting for the plan")),

@@ -87,11 +87,18 @@ class _Run:
         if base is None and not all(path.startswith(f"{WORK}/{INDEX_KEY}-") for path, *_ in home.walk(WORK)):
             raise BuildError(f"{home.url} holds an unfinished build. Run its `shardstream build` command again.")
         whole = isinstance(self.source, str | os.PathLike) and Store(self.source, self.options).url == home.url
-        if not self.root and not whole and self._listing(self.source) != self._listing(home.url):
+        if not self.root and not whole and not self._is_all_of_home():
             raise UsageError(
                 f"{name_source(self.source)} is only part of {home.url}, and an index there would stand for the whole "
                 "folder. Name another folder for it with --out."
             )
+
+    def _is_all_of_home(self) -> bool:
+        named = self._listing(self.source)
+        try:
+            return named == self._listing(self.home.url)
+        except (DataError, UsageError):  # the rest of the folder is no dataset
+            return False
 
     def _listing(self, source: Source) -> list[Entry]:
         return expand(source, self.options)[1] if self.files else find_shards(source, self.options)[1]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,23 +11,10 @@ from shardstream.building.inference import Converter, parse_schema
 from shardstream.errors import UsageError
 from shardstream.formats import WriteOptions, get_format
 from shardstream.schema import Schema
+from shardstream.sizes import parse_size
 
 WRITABLE_FORMATS = ("tfrecord", "parquet")
 DEFAULT_SHARD_SIZE = "256MB"
-MAX_SIZE = 2**50
-
-_SIZE = re.compile(r"\s*(\d{1,16}(?:\.\d{0,16})?|\.\d{1,16})\s*([kmgt]?)(?:i?b)?\s*", re.IGNORECASE)
-
-
-def parse_size(size: int | str, name: str) -> int:
-    """Bytes, from a number or from text such as `256MB`. Units count in powers of 1,024."""
-    found = _SIZE.fullmatch(str(size))
-    value = int(float(found[1]) * 1024 ** " kmgt".index(found[2].lower() or " ")) if found else 0
-    if not 0 < value <= MAX_SIZE:
-        raise UsageError(
-            f"{name}: {size!r} is not a size. Write a number of bytes above 0, or as in 512KB, 256MB, 1GB."
-        )
-    return value
 
 
 @dataclass(frozen=True)
@@ -83,7 +69,7 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     changes = []
     for name in {**before, **now}:
         old, new = before.get(name), now.get(name)
-        if old == new:
+        if old == new or (name == "seed" and None in (old, new)):  # that only follows `shuffle`
             continue
         if not name.endswith("_code"):
             changes.append(f"{name} was {_shown(old)} and is now {_shown(new)}")

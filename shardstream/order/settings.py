@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardstream.errors import UsageError
+from shardstream.sizes import parse_size
 
 # The order is a stored format: checkpoints point into it. Any change to this package that moves a record needs a new
 # version, with the old one kept beside it.
@@ -27,21 +28,25 @@ def whole_number(name: str, value: Any, least: int | None = 0) -> int:
     return int(value)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Shuffle:
     """How much memory the shuffle takes, and how finely it cuts the data.
 
     `buffer_bytes` is what each consumer holds: the window being served and the one being fetched. `block_bytes` is the
     size of one range read. Smaller blocks mix better and cost more requests; the default gives 256 blocks a window.
+    Each is a number, or text such as "64MB".
     """
 
-    buffer_bytes: int = 256 * 2**20
-    block_bytes: int | None = None
+    buffer_bytes: int
+    block_bytes: int | None
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "buffer_bytes", whole_number("buffer_bytes", self.buffer_bytes, 1))
-        if self.block_bytes is not None:
-            object.__setattr__(self, "block_bytes", whole_number("block_bytes", self.block_bytes, 1))
+    def __init__(self, buffer_bytes: int | str = 256 * 2**20, block_bytes: int | str | None = None) -> None:
+        object.__setattr__(self, "buffer_bytes", _size("buffer_bytes", buffer_bytes))
+        object.__setattr__(self, "block_bytes", None if block_bytes is None else _size("block_bytes", block_bytes))
+
+
+def _size(name: str, value: Any) -> int:
+    return parse_size(value, name) if isinstance(value, str) else whole_number(name, value, 1)
 
 
 class Extent(NamedTuple):

@@ -72,6 +72,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
             source, settings, columns=columns, with_ids=with_ids, version=version, storage_options=storage_options
         )
         self._board = Board()
+        self._loaded: Position | None = None  # from a checkpoint, until a pass has begun from it
         self._progress: _Progress | None = None  # of the pass that this process itself is reading
         self._restored: _Progress | None = None  # in a StatefulDataLoader's worker, where its next pass starts
         if settings.drop_last:
@@ -106,8 +107,23 @@ class ShardedIterableDataset(IterableDataset[Any]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Call it on every rank, before `iter()`."""
         refuse_accelerate(self._rank)
-        upcoming = self._board.peek()
-        self._board.post(upcoming if whole_number("epoch", epoch) == upcoming.epoch else Position(int(epoch)))
+        epoch, upcoming = whole_number("epoch", epoch), self._board.peek()
+        if self._loaded is not None:
+            self._warn_if_discarding(self._loaded, epoch)
+        self._board.post(upcoming if epoch == upcoming.epoch else Position(epoch))
+
+    def _warn_if_discarding(self, loaded: Position, epoch: int) -> None:
+        last = self._board.last_pass()
+        unused = not (last and last.current) and self._board.peek() == loaded
+        self._loaded = loaded if unused and epoch == loaded.epoch else None
+        if not unused or epoch == loaded.epoch:
+            return
+        if epoch < loaded.epoch or (loaded.stages and self._stream.plan(loaded).steps_left(0)):
+            warnings.warn(
+                f"set_epoch({epoch}) discards the checkpoint just loaded, which is in epoch {loaded.epoch}, so records "
+                f"will be {'repeated' if epoch < loaded.epoch else 'left out'}. Start the loop from dataset.epoch.",
+                stacklevel=3,
+            )
 
     def __iter__(self) -> Iterator[Any]:
         refuse_accelerate(self._rank)
@@ -200,6 +216,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
             self._restored = _Progress(position.on(topology), whole_number("lane", state["lane"][-1]))
         elif not (state.get("finished") and self.epoch > position.epoch):  # torchdata loads after the loop's set_epoch
             self._board.post(position)
+            self._loaded = position
 
     @property
     def _rank(self) -> Rank:

@@ -103,3 +103,10 @@ def test_a_listing_of_loose_files_is_saved(tmp_path):
     assert read(tmp_path / "saved")["path"] == ["a/1.txt", "b.txt"]
     assert [index(tmp_path / "files", tmp_path / "saved", files=True).version for _ in range(2)] == [2, 2]
     assert read(tmp_path / "saved")["data"] == [b'{"n": 0}\n'] * 3
+
+
+def test_one_file_among_others_of_another_format_is_sent_to_out(tmp_path):
+    folder = loose(tmp_path / "data", "parquet")
+    loose(folder / "other", "tfrecord")
+    with pytest.raises(UsageError, match=r"only part of.*--out"):
+        index(min(folder.glob("*.parquet")))

@@ -241,6 +241,8 @@ def test_damage_to_a_builds_own_files_is_named(source, out, pattern):
 def test_a_failed_second_append_of_a_source_does_not_hide_the_first(source, out):
     build(source, out, append=True, **SMALL)
     with pytest.raises(TransformError):
-        build(source, out, append=True, restart=True, transform=lambda record: 1 / 0, **SMALL)
+        build(source, out, append=True, allow_repeats=True, transform=lambda record: 1 / 0, **SMALL)
     assert build(source, out, append=True, **SMALL).state == "unchanged"
-    assert build(source, out, append=True, restart=True, transform=same, **SMALL).records == 120
+    with pytest.raises(BuildError, match="--allow-repeats"):
+        build(source, out, append=True, restart=True, transform=same, **SMALL)
+    assert build(source, out, append=True, restart=True, allow_repeats=True, transform=same, **SMALL).records == 120

@@ -85,7 +85,8 @@ def test_a_loaded_position_serves_one_pass(hundred, loader, persistent):
     for _ in range(2):
         assert sorted(real(resumed)) == list(range(101))
     train.load_state_dict(state)
-    train.set_epoch(1)
+    with pytest.warns(UserWarning, match="discards"):
+        train.set_epoch(1)
     assert len(numbers(resumed)) == 13
 
 
@@ -233,3 +234,30 @@ def test_a_copy_of_a_dataset_does_not_use_up_its_position(hundred):
     loader.skip(10)
     list(fast(copy.copy(loader.dataset)))
     assert real(loader) == list(range(80, 101))
+
+
+@pytest.mark.filterwarnings("error:set_epoch")
+@pytest.mark.parametrize("run", [fast, stock])
+def test_set_epoch_warns_only_when_it_discards_a_loaded_checkpoint(hundred, run):
+    def loaded(steps):
+        train = dataset(hundred)
+        train.set_epoch(1)
+        train.load_state_dict(train.state_dict(steps, num_workers=0))
+        return train
+
+    for steps, epoch, fate in [(0, 0, "repeated"), (3, 0, "repeated"), (3, 2, "left out")]:
+        train = loaded(steps)
+        train.set_epoch(1)
+        with pytest.warns(UserWarning, match=f"which is in epoch 1, so records will be {fate}"):
+            train.set_epoch(epoch)
+    loaded(13).set_epoch(2)  # nothing of epoch 1 was left
+    for steps in (0, 3):
+        train = loaded(steps)
+        assert len(list(run(train))) == 13 - steps
+        train.set_epoch(0)
+
+
+def test_a_shuffles_sizes_may_be_text():
+    assert Shuffle("1.5MB", block_bytes="64 KB") == Shuffle(3 * 2**19, 2**16)
+    with pytest.raises(UsageError, match="buffer_bytes: 'much' is not a size"):
+        Shuffle("much")
