@@ -128,8 +128,8 @@ def test_stat_and_denied_access_cost_one_request(server):
     assert store.stat("absent") is None
     assert store.stat("x.bin").size == len(DATA)
     server.inject(403, times=None)
-    with pytest.raises(AccessError, match=r"x\.bin: access to read it is denied.*storage option"):
-        store.read("x.bin")
+    with pytest.raises(AccessError, match=r"y\.bin: access to read it is denied.*storage option"):
+        store.read("y.bin")
     assert len(server.log) == 3
 
 

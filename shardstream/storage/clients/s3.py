@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import re
+from functools import partial
 from typing import Any
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
@@ -12,11 +13,12 @@ from s3fs import S3FileSystem  # isort: skip (first, so that it is the one named
 from botocore.exceptions import ClientError
 
 from shardstream.storage.clients import FRESH
+from shardstream.storage.clients.s3_reads import Reads
 from shardstream.storage.faults import BadReply, Refusal
 from shardstream.storage.listing import Page, Row, Span
 from shardstream.storage.locations import Location
 from shardstream.storage.policy import Progress
-from shardstream.storage.ranges import Reply, measure, range_header
+from shardstream.storage.ranges import Reply, measure
 
 # The policy keeps the deadlines, bounds the requests and retries them.
 _DEFAULTS = {"max_pool_connections": 1024, "connect_timeout": 3600, "read_timeout": 3600}
@@ -35,6 +37,7 @@ class S3Client:
         self._s3 = await self._filesystem.set_session()
         # The wildcard puts this ahead of a handler of botocore's that parses the page too.
         self._s3.meta.events.register_first("before-parse.*.ListObjectsV2", _keep_listing_unparsed)
+        self._reads = Reads(self._s3, partial(self.call, "get_object"))
 
     async def close(self) -> None:
         await self._s3.close()
@@ -54,9 +57,7 @@ class S3Client:
             raise Refusal(status, "" if code.isdigit() else code, message) from None
 
     async def get(self, where: Location, start: int, end: int | None) -> Reply:
-        found = await self.call("get_object", where, Range=range_header(start, end))
-        head, body = found["ResponseMetadata"], found["Body"]
-        return Reply(head["HTTPStatusCode"], head["HTTPHeaders"], lambda: body.read(2**20), body.close)
+        return await self._reads.get(where, start, end)
 
     async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
         """By GET, as the reply to HEAD cannot tell a missing bucket from a missing key, or say why it refuses."""
