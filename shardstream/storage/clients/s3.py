@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import re
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from urllib.parse import unquote_plus
 from xml.etree import ElementTree
@@ -37,6 +37,8 @@ class S3Client:
         self._s3 = await self._filesystem.set_session()
         # The wildcard puts this ahead of a handler of botocore's that parses the page too.
         self._s3.meta.events.register_first("before-parse.*.ListObjectsV2", _keep_listing_unparsed)
+        if agent := getattr(self._s3, "_user_agent_creator", None):  # it would build that header twice a request
+            agent.to_string = cache(agent.to_string)
         self._reads = Reads(self._s3, partial(self.call, "get_object"))
 
     async def close(self) -> None:
