@@ -7,7 +7,7 @@ import crc32c
 import numpy as np
 import pytest
 
-from shardstream.formats.kernels import OFFSET_BITS, plain_gather, plain_to_bytes
+from shardstream.formats.kernels import OFFSET_BITS, plain_gather, plain_scatter, plain_to_bytes
 
 native = pytest.importorskip("shardstream.formats.tfrecord._native")
 
@@ -43,6 +43,19 @@ def test_gather_agrees_with_its_stand_in_and_stays_inside_its_chunks():
     for outside in (101, 1 << OFFSET_BITS, 3 << OFFSET_BITS, -1):
         with pytest.raises(IndexError):
             native.gather(chunks, np.array([outside]), ours[:600])
+
+
+@pytest.mark.parametrize("scatter", [native.scatter, plain_scatter])
+def test_scatter_fills_each_array_and_stays_inside_its_chunks(scatter):
+    chunks = [np.arange(50_000, dtype=np.int32).reshape(-1, 2), memoryview(b""), memoryview(b"abcdefgh")]
+    outs = [np.zeros((20_000, 2), np.int32), np.zeros((3, 0)), np.zeros(3, np.uint8)]
+    scatter(chunks, np.array([40_000, 1 << OFFSET_BITS, 2 << OFFSET_BITS | 5]), outs)
+    assert np.array_equal(outs[0], chunks[0][5000:]) and outs[2].tobytes() == b"fgh"
+    for outside in ([2 << OFFSET_BITS | 6], [1 << OFFSET_BITS], [3 << OFFSET_BITS], [-1], []):
+        with pytest.raises((IndexError, ValueError)):
+            scatter(chunks, np.array(outside, np.int64), outs[2:])
+    with pytest.raises((TypeError, ValueError, BufferError)):
+        scatter(chunks, np.array([0]), [np.frombuffer(b"read-only", np.uint8)])
 
 
 @pytest.mark.skipif(not hasattr(native, "crc32"), reason="this CPU has no carry-less multiplication")

@@ -6,13 +6,14 @@ Threads `put` the pieces of a column, each at the number of its first record. `s
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from shardstream.formats.kernels import OFFSET_BITS, gather, to_bytes
+from shardstream.formats.kernels import OFFSET_BITS, gather, scatter, to_bytes
 from shardstream.formats.memory import Allocate
 from shardstream.formats.parquet.layout import Blobs, Rows, is_wide
 from shardstream.formats.values import byte_spans, check_shapes, dense_view, flatten, measure, not_utf8, to_values
@@ -55,6 +56,10 @@ class DenseHolder:
         self._order: np.ndarray | None = order
         self.data = _array(allocate, (records, *(size or 0 for size in column.shape)), column.numpy)
 
+    @property
+    def in_order(self) -> bool:
+        return self._order is None
+
     def room(self, start: int, stop: int) -> np.ndarray:
         return self.data[start:stop]
 
@@ -72,11 +77,16 @@ class DenseHolder:
         self.data, self._order = _gather(cached, order, out), None
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        if self._order is not None:
-            return _gather(self.data, self._order[start:stop])
-        part = self.data[start:stop]
-        # Unlike NumPy's copy, this one keeps the GIL: getting it back would take longer than a narrow column does.
-        return np.ndarray(part.shape, part.dtype, bytearray(part.data))
+        return self.data[start:stop].copy() if self._order is None else _gather(self.data, self._order[start:stop])
+
+
+def take_all(holders: Mapping[str, Holder], start: int, stop: int) -> dict[str, Any]:
+    """Each holder's `take`. Those in order are copied in one call: for each alone, the GIL would cost more."""
+    ordered = {name: h.data for name, h in holders.items() if isinstance(h, DenseHolder) and h.in_order}
+    outs = {name: np.empty_like(data[start:stop]) for name, data in ordered.items()}
+    places = [number << OFFSET_BITS | data[:start].nbytes for number, data in enumerate(ordered.values())]
+    scatter([*ordered.values()], np.array(places, np.int64), [*outs.values()])
+    return {name: outs[name] if name in outs else holder.take(start, stop) for name, holder in holders.items()}
 
 
 def _gather(data: np.ndarray, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:

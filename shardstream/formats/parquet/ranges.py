@@ -5,7 +5,10 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import pyarrow as pa
+
+from shardstream.formats.kernels import OFFSET_BITS, scatter
 
 Span = tuple[int, int]
 
@@ -65,6 +68,12 @@ class HeldFile(_File):
         """Like `slice`, for a range that is known to be held, at a fraction of the cost."""
         at = bisect_right(self._starts, start) - 1
         return self._views[at][start - self._starts[at] : end - self._starts[at]]
+
+    def copy(self, starts: list[int], outs: list[np.ndarray]) -> None:
+        """Fill each of `outs` from its start in the file."""
+        held, wanted = np.array(self._starts, np.int64), np.array(starts, np.int64)
+        numbers = held.searchsorted(wanted, side="right") - 1
+        scatter(self._views, numbers << OFFSET_BITS | wanted - held[numbers], outs)
 
     def slice(self, start: int, end: int) -> pa.Buffer:
         at = bisect_right(self._starts, start) - 1

@@ -15,7 +15,7 @@ from shardstream.formats import Block, Columns, RunAll, in_turn
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.memory import Allocate, from_heap
 from shardstream.formats.parquet.footer import Footer
-from shardstream.formats.parquet.holders import DenseHolder, make_holder
+from shardstream.formats.parquet.holders import DenseHolder, make_holder, take_all
 from shardstream.formats.parquet.shard import Arrays, OpenShard
 from shardstream.schema import Schema
 
@@ -160,4 +160,4 @@ class ParquetWindow:
         run_all(holder.seal for holder in self._holders.values())
 
     def take(self, start: int, stop: int) -> Columns:
-        return {name: holder.take(start, stop) for name, holder in self._holders.items()}
+        return take_all(self._holders, start, stop)

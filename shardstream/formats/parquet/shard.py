@@ -37,7 +37,6 @@ from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, mer
 from shardstream.manifest import Shard, digest
 from shardstream.schema import Column, Schema
 
-_SMALL_COPY_BYTES = 2**18
 _BLOB_BYTES = 16 * 2**10
 _BLOB_SHARE = 0.9  # of the fetched bytes, all of which stay in memory for the sake of blobs left in place
 _STREAM_BUFFER_BYTES = 2**16
@@ -237,21 +236,23 @@ class OpenShard:
     def _place_plain(
         self, held: HeldFile, groups: Sequence[int], spans: list[list[Span]], room: Callable[[str], np.ndarray]
     ) -> Arrays:
-        counts, left = self.rows[groups].tolist(), []
+        counts, left, starts, outs = self.rows[groups].tolist(), [], [], []
         for number, ((_, column), width) in enumerate(zip(self._plain, self._verbatim, strict=True)):
             whole, at = None if column is self._wide else room(column.name), 0
             for found, rows in zip(spans, counts, strict=True):
                 start, end = found[number]
                 if (size := width * rows or plain_bytes(column, rows)) > end - start:
                     raise DamagedError(f"{self.where(groups)}: the index does not describe it. Restore the index.")
-                values = held.view(end - size, end)
                 if whole is None:  # a raw row follows its length
-                    left.append(Rows(values if width else values[4:], size // rows, rows))
-                elif 0 < width * rows < _SMALL_COPY_BYTES:
-                    whole[at : at + rows].data.cast("B")[:] = values  # keeps the GIL, which is slow to get back
+                    left.append(Rows(held.view(end - size, end)[0 if width else 4 :], size // rows, rows))
+                elif width:
+                    starts.append(end - size)
+                    outs.append(whole[at : at + rows])
                 else:
-                    copy_plain(values, column, whole[at : at + rows])
+                    copy_plain(held.view(end - size, end), column, whole[at : at + rows])
                 at += rows
+        if outs:
+            held.copy(starts, outs)
         return {self._wide.name: left} if self._wide else {}
 
     def _leaves(self, columns: Sequence[Column]) -> list[int]:

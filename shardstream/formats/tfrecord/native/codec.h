@@ -55,6 +55,7 @@ bool pin_writable(PyObject *pins, PyObject *object, Vector *memory);
 PyObject *bytes_list(const Cursor *spans, size_t count);
 PyObject *kernel_to_bytes(PyObject *module, PyObject *views);
 PyObject *kernel_gather(PyObject *module, PyObject *args);
+PyObject *kernel_scatter(PyObject *module, PyObject *args);
 PyObject *kernel_crc32c(PyObject *module, PyObject *args);
 PyObject *kernel_crc32(PyObject *module, PyObject *args);
 

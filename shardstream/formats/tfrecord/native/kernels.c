@@ -76,6 +76,43 @@ PyObject *kernel_gather(PyObject *module, PyObject *args) {
     return result;
 }
 
+typedef struct {
+    Cursor from;
+    Vector to;
+} Copy;
+
+PyObject *kernel_scatter(PyObject *module, PyObject *args) {
+    PyObject *views, *places_object, *outs, *result = NULL;
+    if (!PyArg_ParseTuple(args, "OOO!", &views, &places_object, &PyList_Type, &outs)) return NULL;
+    size_t count, wanted = (size_t)PyList_Size(outs), ready = 0, total = 0;
+    PyObject *pins = PyList_New(0);
+    Cursor *chunks = pin_all(pins, views, &count), places;
+    Copy *copies = malloc((wanted + 1) * sizeof *copies);
+    if (chunks && (copies || PyErr_NoMemory()) && pin(pins, places_object, &places)) {
+        for (; ready < wanted; ready++) {
+            Copy *copy = &copies[ready];
+            PyObject *out = PyList_GetItem(outs, (Py_ssize_t)ready);
+            if (!out || !pin_writable(pins, out, &copy->to)) break;
+            if (ready >= remaining(places) / 8 ||
+                !row_at(chunks, count, load64(places.at + 8 * ready), copy->to.capacity, &copy->from)) {
+                PyErr_Format(PyExc_IndexError, "piece %zu is outside its chunk", ready);
+                break;
+            }
+            total += copy->to.capacity;
+        }
+        if (ready == wanted) {
+            PyThreadState *released = total >= LARGE_COPY ? PyEval_SaveThread() : NULL;
+            for (size_t n = 0; n < wanted; n++) memmove(copies[n].to.data, copies[n].from.at, copies[n].to.capacity);
+            if (released) PyEval_RestoreThread(released);
+            result = Py_NewRef(Py_None);
+        }
+    }
+    Py_XDECREF(pins);
+    free(chunks);
+    free(copies);
+    return result;
+}
+
 static PyObject *checksum(PyObject *args, uint32_t (*extend)(uint32_t, const uint8_t *, size_t)) {
     PyObject *object, *pins, *result = NULL;
     unsigned crc;

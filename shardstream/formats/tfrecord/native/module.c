@@ -17,6 +17,7 @@ static PyMethodDef methods[] = {
     {"crc32c", kernel_crc32c, METH_VARARGS, "Extend a CRC-32C."},
     {"to_bytes", kernel_to_bytes, METH_O, "Copy each of a list of buffers."},
     {"gather", kernel_gather, METH_VARARGS, "Copy rows of one size from many buffers into one."},
+    {"scatter", kernel_scatter, METH_VARARGS, "Fill each of many buffers from a place in others."},
     {"use_special_instructions", use_special_instructions, METH_O, "Let tests reach the code that older CPUs run."},
     {NULL, NULL, 0, NULL},
 };
