@@ -25,6 +25,8 @@ def install_project(session: nox.Session, extra: str) -> None:
     session.log("Installing. The first time takes a few minutes.")
     install(session, TORCH)  # first, or another package would bring in the newest
     install(session, "--editable", f".[{extra}]")
+    # As a real install does. Under PYTHONDONTWRITEBYTECODE every worker would compile the package again.
+    session.run_install("python", "-m", "compileall", "-q", "shardstream", "cli", "benchmarks", "tests/support")
 
 
 @nox.session

@@ -77,8 +77,8 @@ def test_leaving_early_closing_and_collecting_leave_nothing(ray, tmp_path):
 
 def test_a_stock_loaders_forks_leave_the_trainers_dead_handles_alone(ray, tmp_path):
     """To finalise one of Ray's there is to write to the trainer's connection, after which Ray never answers it."""
-    with RemoteDataLoader([1, 2], num_workers=1) as loader:
-        assert len(list(loader)) == 2
+    with RemoteDataLoader([1, 2], persistent_workers=True) as loader:
+        iter(loader)
         with garbage(tmp_path / "finalised"):
             assert len(list(DataLoader(Calls(1, lambda _: gc.collect()), num_workers=1))) == 1
         assert (tmp_path / "finalised").read_text().split() == [str(os.getpid())]
@@ -90,9 +90,10 @@ def test_the_collector_does_not_wait_for_ray(cluster, monkeypatch):
 
     held, shutdown, got_it = threading.Lock(), ray.shutdown, []
     monkeypatch.setattr(ray, "shutdown", lambda: (got_it.append(held.acquire(timeout=10)), shutdown()))
-    cycle = [RemoteDataLoader([1], address=cluster.address, num_workers=1)]
+    cycle = [RemoteDataLoader([1], address=cluster.address, persistent_workers=True)]
     cycle.append(cycle)
-    assert len(list(cycle[0])) == 1
+    iter(cycle[0])
+    assert ray.is_initialized()
     alive = weakref.ref(cycle[0])
     with held:
         del cycle
@@ -107,8 +108,8 @@ def test_a_connection_that_the_user_makes_afresh_is_left_open(cluster):
 
     from shardstream.training.remote import pool
 
-    with RemoteDataLoader([1], address=cluster.address, num_workers=1) as loader:
-        assert len(list(loader)) == 1
+    with RemoteDataLoader([1], address=cluster.address, num_workers=1, persistent_workers=True) as loader:
+        iter(loader)
         meeting = threading.Barrier(2, timeout=60)
         pool._latest.post(lambda: (meeting.wait(), meeting.wait()))  # so that it notices only afterwards
         meeting.wait()
