@@ -142,3 +142,10 @@ def test_a_type_for_a_key_that_seems_absent_earns_a_note(tmp_path):
     assert not plan(path, column_types="day:date32,café:int8").notes
     (note,) = plan(path, column_types="dya:date32").notes
     assert "'dya'" in note and "a.jsonl" in note
+
+
+def test_looking_for_a_typed_key_leaves_a_broken_file_to_the_reader(tmp_path):
+    put(tmp_path, "a.jsonl", '{"n": 1}\n')
+    put(tmp_path, "b.jsonl.gz", gzip.compress(b'{"n": 2}\n' * 50)[:14] + b"\xff" * 40)
+    records, _, errors = read_apart(plan(tmp_path, column_types="n:int8"))
+    assert len(records) == len(errors) == 1 and "b.jsonl.gz" in errors[0]

@@ -62,7 +62,10 @@ def plan(planning: Planning) -> list[Piece]:
 def _note_unseen_keys(planning: Planning) -> None:
     """A key may first appear anywhere, so one that the front lacks may be a slip, but is no error."""
     entry = max(planning.entries, key=lambda entry: entry.size)
-    head = Stream(planning.store, entry, text=True, encoding=planning.options.encoding).head
+    try:
+        head = Stream(planning.store, entry, text=True, encoding=planning.options.encoding).head
+    except DataError:
+        return  # reading reports it, where it can be skipped
     for name in planning.facts["typed"]:
         if not any(json.dumps(name, ensure_ascii=escaped).encode() in head for escaped in (False, True)):
             planning.notes.append(f"--column-types names {name!r}, which the start of {entry.path} lacks. Check it.")
