@@ -40,7 +40,7 @@ def pool_threads():
 def assert_nothing_left(ray, pids):
     wait_gone(pids)
     wait_until(lambda: {actor["State"] for actor in ray._private.state.actors().values()} == {"DEAD"}, "no actor")
-    wait_until(lambda: not pool_threads(), "the pool to end")
+    assert not pool_threads()
 
 
 def test_with_no_worker_it_says_so_and_gives_up(ray, caplog):
@@ -71,6 +71,7 @@ def test_leaving_early_closing_and_collecting_leave_nothing(ray, tmp_path):
     assert all(map(running, seen))
     del collected
     gc.collect()
+    wait_until(lambda: not pool_threads(), "the pool to end")  # the collector does not wait for it
     assert_nothing_left(ray, seen)
     assert len(unfinished) == len(left[0]) == 50
 

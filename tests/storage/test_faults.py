@@ -131,6 +131,9 @@ def test_stat_and_denied_access_cost_one_request(server):
     with pytest.raises(AccessError, match=r"y\.bin: access to read it is denied.*storage option"):
         store.read("y.bin")
     assert len(server.log) == 3
+    with pytest.raises(AccessError, match=r"x\.bin: access to read it is denied.*storage option"):
+        store.read("x.bin")
+    assert len(server.log) == 4 + server.url.startswith("s3")  # whose signature from `stat` is tried first
 
 
 @pytest.mark.parametrize("protocol", ["http", "s3"])
