@@ -5,12 +5,12 @@ from glob import glob
 
 from setuptools import Extension, setup
 
-SOURCES = "shardstream/formats/tfrecord/native"
+SOURCES = "shardstream/native/src"
 
 setup(
     ext_modules=[
         Extension(
-            "shardstream.formats.tfrecord._native",
+            "shardstream.native._native",
             sources=sorted(glob(f"{SOURCES}/*.c")),
             depends=sorted(glob(f"{SOURCES}/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030A0000")],

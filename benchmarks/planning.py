@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.contender import Epoch, Job, needs, started
+from shardstream.columns.schema import parse_column
 from shardstream.manifest import Manifest, Segment, Shard, digest, encode_manifest, manifest_path
-from shardstream.order.settings import Position, Settings, Shuffle, Topology
-from shardstream.schema import parse_column
+from shardstream.order.settings import OrderSettings, Position, Shuffle, Topology
 
 SHARDS, RECORDS = 100_000, 10**10
 TOPOLOGY = Topology(1024, 8, 64)
@@ -36,9 +36,9 @@ def open_and_plan(job: Job) -> Epoch:
     from shardstream.reading.stream import Stream
 
     def run() -> Iterator[int]:
-        stream = Stream.open(job.path, Settings(Shuffle()))
+        stream = Stream.open(job.path, OrderSettings(Shuffle()))
         position = stream.checkpoints.load(stream.checkpoints.save(POSITIONS[job.workload]))
-        visit = next(stream.plan(position.on(POSITIONS[job.workload].topology)).visits(500, 3))
+        visit = next(stream.plan(position.on(POSITIONS[job.workload].topology)).reads(500, 3))
         yield len(BlockFinder(stream.catalogs[0].manifest, stream.settings).find(*visit.blocks[:2])[0])
 
     return run

@@ -14,10 +14,10 @@ from benchmarks.workloads import BLOB_BYTES, Data
 from shardstream import ShardedIterableDataset, Shuffle, StreamLoader, build
 from shardstream.building.settings import DEFAULT_SHARD_SIZE
 from shardstream.building.sizing import Sizing
-from shardstream.order.plan import Plan
-from shardstream.order.settings import Extent, Position, Settings, Topology
-from shardstream.reading.opening import open_catalog
-from shardstream.sizes import parse_size
+from shardstream.datasets.opening import open_catalog
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import OrderSettings, Position, SourceLayout, Topology
+from shardstream.runtime.arguments import parse_size
 
 IMAGES, CLASSES, BATCH = 1_280_000, 1000, 64
 SEEDS = 20
@@ -48,9 +48,9 @@ def _shard_shuffle(records: int, shard: int, buffer: int, seed: int) -> np.ndarr
 def _epoch_order(shard_segments: np.ndarray) -> np.ndarray:
     """The order for 1.28 million records in shards that are laid out like this one."""
     segments = np.tile(shard_segments, (-(-IMAGES // shard_segments[:, 0].sum()), 1))
-    extent = Extent(segments, int(segments[:, 0].sum()))
-    plan = Plan([extent], Settings(Shuffle()), Position().on(Topology(8, 4, BATCH)))
-    ids = np.concatenate([visit.ids() for rank in range(8) for lane in range(4) for visit in plan.visits(rank, lane)])
+    extent = SourceLayout(segments, int(segments[:, 0].sum()))
+    plan = EpochPlan([extent], OrderSettings(Shuffle()), Position().on(Topology(8, 4, BATCH)))
+    ids = np.concatenate([visit.ids() for rank in range(8) for lane in range(4) for visit in plan.reads(rank, lane)])
     return ids[ids < IMAGES]
 
 

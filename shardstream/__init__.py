@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from shardstream.building.api import build
     from shardstream.building.driver import BuildResult, Progress
     from shardstream.building.writer import ShardWriter
+    from shardstream.datasets.mix import Mix
     from shardstream.formats.files import Files
     from shardstream.order.settings import Shuffle
-    from shardstream.reading.mix import Mix
     from shardstream.training.dataset import ShardedIterableDataset
     from shardstream.training.loader import StreamLoader
     from shardstream.training.map_dataset import ShardedDataset
@@ -42,7 +42,7 @@ _LAZY = {
     "ShardWriter": "building.writer",
     "Files": "formats.files",
     "Shuffle": "order.settings",
-    "Mix": "reading.mix",
+    "Mix": "datasets.mix",
     "ShardedIterableDataset": "training.dataset",
     "StreamLoader": "training.loader",
     "ShardedDataset": "training.map_dataset",

@@ -16,18 +16,18 @@ from typing import Any
 
 import numpy as np
 
-from shardstream.catalog import Catalog
+from shardstream.datasets.mix import Mix
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, UsageError
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.describing import describe_with
 from shardstream.formats.tfrecord.layout import RECORD_COLUMN
-from shardstream.formats.tfrecord.portable import parse_record
 from shardstream.manifest import Manifest
+from shardstream.native.portable import parse_record
 from shardstream.order.settings import Position
-from shardstream.reading.mix import Mix
-from shardstream.reading.opening import open_catalog
 from shardstream.storage import Entry, Store, expand
-from shardstream.training.board import AdvancingBoard, Board
 from shardstream.training.dataset import ShardedIterableDataset
+from shardstream.training.shared_state import AdvancingBoard, SharedEpochState
 
 __all__ = ["MultiTFRecordDataset", "TFRecordDataset"]
 
@@ -120,7 +120,9 @@ class MultiTFRecordDataset(_PackageDataset):
         later.infinite, later._given_rank = False, self._rank
         self._lapped = True
         for lap in count(1):
-            later._board = Board(Position(epoch + lap * _LAP))  # this worker's alone: each laps in its own time
+            later._board = SharedEpochState(
+                Position(epoch + lap * _LAP)
+            )  # this worker's alone: each laps in its own time
             records = iter(later)
             try:
                 yield next(records)

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DamagedError, DataError, NotFoundError
-from shardstream.schema import Column, Schema
 
 if TYPE_CHECKING:
     from shardstream.storage import Store

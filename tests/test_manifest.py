@@ -7,6 +7,7 @@ import pyarrow as pa
 import pytest
 
 from shardstream import DamagedError, DataError, SchemaError, UsageError
+from shardstream.columns.schema import Column, parse_column, unify
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import (
     Manifest,
@@ -18,7 +19,6 @@ from shardstream.manifest import (
     latest_version,
     manifest_path,
 )
-from shardstream.schema import Column, parse_column, unify
 from shardstream.storage import Store
 
 GOLDEN = Path(__file__).parent / "golden" / "manifest" / "manifest-1.json"

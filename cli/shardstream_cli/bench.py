@@ -13,7 +13,7 @@ from shardstream_cli.progress import ProgressDisplay
 from shardstream_cli.views.text import table
 
 if TYPE_CHECKING:
-    from shardstream.training.simulation import Simulation
+    from shardstream.tools.bench import Simulation
 
 
 def command(
@@ -38,7 +38,7 @@ def command(
     if importlib.util.find_spec("torch") is None:
         raise ShardstreamError("bench runs the real loader, which needs torch. Install it: pip install torch")
     from shardstream import Files, Shuffle
-    from shardstream.training.simulation import simulate
+    from shardstream.tools.bench import simulate
 
     given = {
         "buffer_bytes": size_of(buffer_bytes, "--buffer-bytes"),

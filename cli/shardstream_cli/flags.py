@@ -18,6 +18,6 @@ BlockBytes = Annotated[
 
 
 def size_of(text: str | None, flag: str) -> int | None:
-    from shardstream.sizes import parse_size
+    from shardstream.runtime.arguments import parse_size
 
     return None if text is None else parse_size(text, flag)

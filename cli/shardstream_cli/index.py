@@ -26,7 +26,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Write a manifest and indexes for existing shards, which stay untouched."""
-    from shardstream.building.index import index
+    from shardstream.tools.index import index
 
     placement = {"workers": workers, "engine": engine, "address": address}
     placement |= {"task_index": task_index, "task_count": task_count}

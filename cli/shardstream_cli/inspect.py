@@ -54,8 +54,8 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Show what a dataset or any TFRecord or Parquet files hold, and what a training run would do with them."""
-    from shardstream.inspection.report import Questions, inspect
-    from shardstream.inspection.run import Run, read_checkpoint
+    from shardstream.tools.inspection.report import InspectOptions, inspect
+    from shardstream.tools.inspection.run import RunOptions, read_checkpoint
     from shardstream_cli.views import page, terminal
 
     if rank is not None and step is None:
@@ -64,11 +64,13 @@ def command(
         page.refuse_to_replace(html)
     sizes = size_of(buffer_bytes, "--buffer-bytes"), size_of(block_bytes, "--block-bytes")
     state = read_checkpoint(checkpoint) if checkpoint else None
-    run = Run(world_size, workers, batch_size, shuffle, *sizes, seed, drop_last, even, epoch, state)
-    dry = run != Run() or step is not None
+    run = RunOptions(world_size, workers, batch_size, shuffle, *sizes, seed, drop_last, even, epoch, state)
+    dry = run != RunOptions() or step is not None
     if sample is None:
         sample = SAMPLE_RECORDS if html or not (dry or record) else 0
-    questions = Questions(sample, head, record or (), GALLERY_RECORDS * bool(html), run if dry else None, step, rank)
+    questions = InspectOptions(
+        sample, head, record or (), GALLERY_RECORDS * bool(html), run if dry else None, step, rank
+    )
     report = inspect(url, questions, files=files, version=version, storage_options=storage_options(storage_option))
     if html:
         page.write(report, html)

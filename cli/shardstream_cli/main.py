@@ -25,7 +25,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        from shardstream.formats.tfrecord import codec_name
+        from shardstream.native.codec import codec_name
 
         print(f"shardstream {shardstream.__version__} (TFRecord codec: {codec_name()})")
         raise typer.Exit

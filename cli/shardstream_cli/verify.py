@@ -10,7 +10,7 @@ from shardstream_cli.progress import ProgressDisplay
 from shardstream_cli.views.text import one_line
 
 if TYPE_CHECKING:
-    from shardstream.building.verify import Report
+    from shardstream.tools.verify import VerifyReport
 
 
 def command(
@@ -23,7 +23,7 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Check every checksum, count and index, and list all damage and stray files. Exits with 1 on damage."""
-    from shardstream.building.verify import verify
+    from shardstream.tools.verify import verify
 
     options = storage_options(storage_option)
     with ProgressDisplay(unit="MB") as display:
@@ -40,7 +40,7 @@ def command(
         raise typer.Exit(1)
 
 
-def _show(report: "Report") -> None:
+def _show(report: "VerifyReport") -> None:
     for damage in report.damage:
         say(f"damage: {one_line(damage)}")
     for path in report.strays or ():

@@ -22,7 +22,7 @@ def command(
     Whoever reaches a Ray port can run code there. With a head on 127.0.0.1 this listens on loopback only. With any
     other it listens on every interface, so use Ray's token authentication.
     """
-    from shardstream.building.engines.ray_node import lend_machine
+    from shardstream.workers.ray.node import lend_machine
 
     def joined(ip: str) -> None:
         say(f"joined the cluster at {address} as {ip}. Ctrl-C leaves it.")

@@ -9,22 +9,21 @@ from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
 from typing import Any
 
-from shardstream.building.admission import Request, check_writable
 from shardstream.building.code import Code
 from shardstream.building.commit import clean_up, newest_manifest
 from shardstream.building.driver import BuildResult, Driver, Progress
 from shardstream.building.engines import Placement
 from shardstream.building.finishing import commit_build
 from shardstream.building.inputs import Input
-from shardstream.building.plan import FIRST_KEY, Draft
-from shardstream.building.settings import DEFAULT_SHARD_SIZE, Layout
+from shardstream.building.plan import FIRST_KEY, TaskList
+from shardstream.building.resuming import BuildRequest, check_writable
+from shardstream.building.settings import DEFAULT_SHARD_SIZE, OutputSettings
 from shardstream.building.sizing import Sizing
 from shardstream.building.sources.options import SourceOptions
-from shardstream.building.tasks import BuildJob, Recipe
+from shardstream.building.tasks import BuildJob, JobSettings
 from shardstream.errors import StoreError, UsageError
 from shardstream.manifest import Manifest
-from shardstream.order.settings import whole_number
-from shardstream.sizes import parse_size
+from shardstream.runtime.arguments import parse_size, whole_number
 from shardstream.storage import Store
 
 LIGHT_BYTES = 16 * 2**20  # copying less than this takes less time than starting workers
@@ -67,10 +66,10 @@ def build(
     if allow_repeats and not append:
         raise UsageError("--allow-repeats is for --append. Pass both, or neither.")
     store = Store(out, storage_options)
-    layout = Layout.checked(format, shard_size, compression, schema, raw_arrays, text_index)
+    layout = OutputSettings.checked(format, shard_size, compression, schema, raw_arrays, text_index)
     placement = Placement.checked(engine, workers, address, task_index, task_count)
     given = Input.checked(source, _source_options(source_options), storage_options)
-    recipe = Recipe(
+    recipe = JobSettings(
         layout,
         _transform(transform, batch_transform),
         batched=batch_transform is not None,
@@ -83,7 +82,7 @@ def build(
     _warn_of_slips(store, format, seed if not shuffle else 0)
     task_bytes = None if task_size is None else parse_size(task_size, "the task size")
     sizing = Sizing(layout.shard_bytes, task_bytes, not (recipe.transform or given.computed), bool(shuffle))
-    run = _Run(store, given, recipe, sizing, placement, progress or (lambda _: None))
+    run = _BuildRun(store, given, recipe, sizing, placement, progress or (lambda _: None))
     return run.start(append=append, allow_repeats=allow_repeats, restart=restart, dry_run=dry_run)
 
 
@@ -109,7 +108,7 @@ def _transform(of_records: Any, of_batches: Any) -> Code | None:
     return None if target is None else Code.of(target)
 
 
-def _already_done(request: Request, manifest: Manifest | None) -> BuildResult | None:
+def _already_done(request: BuildRequest, manifest: Manifest | None) -> BuildResult | None:
     done = request.finished(manifest)
     if done is None or manifest is None:
         return None
@@ -119,10 +118,10 @@ def _already_done(request: Request, manifest: Manifest | None) -> BuildResult | 
 
 
 @dataclass(frozen=True)
-class _Run:
+class _BuildRun:
     store: Store
     input: Input
-    recipe: Recipe
+    recipe: JobSettings
     sizing: Sizing
     placement: Placement
     progress: Callable[[Progress], None]
@@ -143,7 +142,7 @@ class _Run:
         store, recipe = self.store, self.recipe
         check_writable(store)
         self.input.check_apart_from(store)
-        request = Request(
+        request = BuildRequest(
             store,
             self.input.append_key() if append else FIRST_KEY,
             self.settings(),
@@ -177,9 +176,9 @@ class _Run:
         clean_up(store, plan.id, manifest)
         return BuildResult.of(store, "published", manifest, plan.id)
 
-    def _list_source(self) -> Draft:
+    def _list_source(self) -> TaskList:
         self.progress(Progress("planning"))
-        return self.input.draft(self.recipe, self.sizing, self.store)
+        return self.input.task_list(self.recipe, self.sizing, self.store)
 
     def _workable_placement(self) -> Placement:
         """Whoever asked for no number of workers gets one process, where the others could not be given the work."""

@@ -21,9 +21,9 @@ from typing import Any
 
 import numpy as np
 
-from shardstream.building import usercode
 from shardstream.errors import UsageError
 from shardstream.manifest import digest
+from shardstream.workers import usercode
 
 MAX_SHIPPED_FILES = 500
 _MAX_DEPTH = 8

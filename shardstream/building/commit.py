@@ -17,6 +17,7 @@ import shardstream
 from shardstream.building.inference import reconcile
 from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, WORK, BuildId
 from shardstream.building.shards import SHARD_NAME
+from shardstream.columns.schema import Schema
 from shardstream.errors import BuildError, DataError, SchemaError, StoreError
 from shardstream.manifest import (
     META_DIR,
@@ -27,7 +28,6 @@ from shardstream.manifest import (
     manifest_path,
     read_manifest,
 )
-from shardstream.schema import Schema
 from shardstream.storage import Store
 from shardstream.storage.local import unfinished_name
 

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from shardstream.building.commit import newest_manifest, published_builds, superseded
-from shardstream.building.jobs import Advance, Engine, Event, Outcome, Task
-from shardstream.building.plan import BuildId, Plan, plan_path
-from shardstream.building.receipts import Ledger, Receipt, Skipped, task_name
+from shardstream.building.jobs import Engine, Event, Outcome, Task, TaskProgress
+from shardstream.building.plan import BuildId, BuildPlan, plan_path
+from shardstream.building.receipts import Receipt, ReceiptStore, Skipped, task_name
 from shardstream.building.transforms import too_many_errors
 from shardstream.errors import ShardstreamError
 from shardstream.manifest import Manifest
@@ -54,8 +54,8 @@ class BuildResult:
         return cls(store.url, state, manifest.version, manifest.format, *sizes, entry["records"], skipped, tasks, tasks)
 
     @classmethod
-    def unfinished(cls, store: Store, plan: Plan, *, dry_run: bool = False, **details: Any) -> BuildResult:
-        done = len(Ledger(store, plan.id).done() & {task.name for task in planned_tasks(plan)})
+    def unfinished(cls, store: Store, plan: BuildPlan, *, dry_run: bool = False, **details: Any) -> BuildResult:
+        done = len(ReceiptStore(store, plan.id).done() & {task.name for task in planned_tasks(plan)})
         shown = {"settings": plan.settings, "input_bytes": sum(plan.weights), "task_bytes": plan.weights, **details}
         state, format = "dry run" if dry_run else "unfinished", plan.settings.get("format")
         return cls(
@@ -66,7 +66,7 @@ class BuildResult:
         return asdict(self)
 
 
-def planned_tasks(plan: Plan) -> list[Task]:
+def planned_tasks(plan: BuildPlan) -> list[Task]:
     return [Task(task_name(number), number, weight) for number, weight in enumerate(plan.weights)]
 
 
@@ -75,25 +75,25 @@ class Driver:
     """`share` is (index, count) on a machine of an array job, and (0, 1) anywhere else."""
 
     store: Store
-    plan: Plan
+    plan: BuildPlan
     engine: Engine
     share: tuple[int, int]
     progress: Callable[[Progress], None]
     max_errors: int = 0
 
     def __post_init__(self) -> None:
-        self.ledger = Ledger(self.store, self.plan.id)
+        self.receipt_store = ReceiptStore(self.store, self.plan.id)
 
     def finish(self, stage: str, commit: Callable[[list[Receipt]], Manifest]) -> Manifest | None:
         """Run this machine's tasks, and `commit` if that leaves none. Returns the manifest once there is one."""
         tasks = planned_tasks(self.plan)
         try:
             self.run(stage, tasks[self.share[0] :: self.share[1]])
-            if self.share[1] > 1 and not self.ledger.done() >= {task.name for task in tasks}:
+            if self.share[1] > 1 and not self.receipt_store.done() >= {task.name for task in tasks}:
                 return None
             if self.store.stat(plan_path(self.plan.id.key, self.plan.id.generation + 1)):
                 raise superseded(self.store)
-            return commit(self.ledger.read_all(task.name for task in tasks))
+            return commit(self.receipt_store.read_all(task.name for task in tasks))
         except KeyboardInterrupt:
             raise KeyboardInterrupt(INTERRUPTED) from None
         except ShardstreamError:
@@ -107,13 +107,13 @@ class Driver:
 
     def run(self, stage: str, tasks: Sequence[Task]) -> None:
         """Run those of `tasks` that have no receipt."""
-        done = self.ledger.done()
+        done = self.receipt_store.done()
         missing = [task for task in tasks if task.name not in done]
         if missing:
-            self.engine.run(missing, _Tally(self, stage, tasks, done).on_event)
+            self.engine.run(missing, _ProgressCounter(self, stage, tasks, done).on_event)
 
 
-class _Tally:
+class _ProgressCounter:
     def __init__(self, driver: Driver, stage: str, tasks: Sequence[Task], done: set[str]) -> None:
         finished = [task.weight for task in tasks if task.name in done]
         self._driver = driver
@@ -125,7 +125,7 @@ class _Tally:
 
     def on_event(self, task: Task, event: Event) -> None:
         driver, now = self._driver, self._settled
-        if isinstance(event, Advance):
+        if isinstance(event, TaskProgress):
             self._running[task.name] = (event.share * task.weight, event.records)
         elif isinstance(event, Outcome):
             self._running.pop(task.name, None)
@@ -137,7 +137,7 @@ class _Tally:
             if self._skipped > driver.max_errors:
                 raise too_many_errors(self._examples, self._skipped, driver.max_errors)
         else:
-            driver.ledger.note_failure(task.name, event)
+            driver.receipt_store.note_failure(task.name, event)
             raise event
         weight, records = (sum(numbers) for numbers in zip((0, 0), *self._running.values(), strict=True))
         driver.progress(now._replace(done=now.done + weight, records=now.records + int(records)))

@@ -14,7 +14,7 @@ from shardstream.manifest import Manifest
 
 
 def commit_build(driver: Driver, receipts: Sequence[Receipt]) -> Manifest:
-    store, plan, ledger = driver.store, driver.plan, driver.ledger
+    store, plan, receipt_store = driver.store, driver.plan, driver.receipt_store
     skipped = [item for receipt in receipts for item in receipt.skipped]
     if len(skipped) > driver.max_errors:
         raise too_many_errors(skipped, len(skipped), driver.max_errors)
@@ -25,8 +25,8 @@ def commit_build(driver: Driver, receipts: Sequence[Receipt]) -> Manifest:
         transformed = {"transform", "batch_transform"} & plan.settings.keys()
         raise no_records("the transform filtered out every input" if transformed else "the source holds none")
     packs = packing_tasks(receipts, joined_schema(states), plan.settings["shard_size"])
-    done = ledger.done()
-    packed = ledger.read_all(task.name for task in packs if task.name in done)
+    done = receipt_store.done()
+    packed = receipt_store.read_all(task.name for task in packs if task.name in done)
     waiting = {spill.path for task in packs if task.packing and task.name not in done for spill in task.packing.spills}
     _check_present(driver, [*receipts, *packed], waiting)
     # Machines that get here together each start on their own share.
@@ -35,7 +35,9 @@ def commit_build(driver: Driver, receipts: Sequence[Receipt]) -> Manifest:
     if len(own) < len(packs):
         driver.run("packing", packs)
     in_order = dict(enumerate(receipts))
-    in_order.update(zip((task.number for task in packs), ledger.read_all(task.name for task in packs), strict=True))
+    in_order.update(
+        zip((task.number for task in packs), receipt_store.read_all(task.name for task in packs), strict=True)
+    )
     shards = [shard for receipt in in_order.values() for shard in receipt.shards]
     if sum(shard.records for shard in shards) != sum(receipt.records for receipt in receipts):
         raise BuildError(f"{store.url}: the shards do not add up to the tasks' records. Delete it, and build again.")
@@ -60,7 +62,7 @@ def _check_present(driver: Driver, receipts: Sequence[Receipt], spills: set[str]
     if not lost:
         return
     if id not in published_builds(newest_manifest(store), id.key):
-        store.delete(map(driver.ledger.path, lost))
+        store.delete(map(driver.receipt_store.path, lost))
     raise BuildError(
         f"{store.locate(min(lost.values()))} is missing or cut short, although its task had finished. Run the same "
         f"command again to redo the {len(lost)} task(s) that lost files."

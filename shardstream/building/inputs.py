@@ -14,20 +14,21 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building import usercode
 from shardstream.building.code import Code
 from shardstream.building.commit import no_records
-from shardstream.building.mixing import seeded
-from shardstream.building.plan import Draft
+from shardstream.building.plan import TaskList
+from shardstream.building.shuffling import seeded
 from shardstream.building.sizing import MB, SHUFFLED_PIECES, Sizing, cut
-from shardstream.building.sources import Piece, plan_source
+from shardstream.building.sources.base import Piece
 from shardstream.building.sources.objects import is_object
 from shardstream.building.sources.options import SourceOptions
-from shardstream.building.tasks import Recipe
+from shardstream.building.sources.planning import plan_source
+from shardstream.building.tasks import JobSettings
 from shardstream.errors import UsageError
 from shardstream.manifest import digest
 from shardstream.storage import Store, expand_lazily
 from shardstream.storage.locations import parse
+from shardstream.workers import usercode
 
 _CUT_ANYWHERE = ("files", "code", "object")
 _FEW_PIECES = 16  # shuffled together
@@ -95,7 +96,7 @@ class Input:
             if _inside(out.url, url):
                 raise _overlap(out, url)
 
-    def draft(self, recipe: Recipe, sizing: Sizing, out: Store) -> Draft:
+    def task_list(self, recipe: JobSettings, sizing: Sizing, out: Store) -> TaskList:
         declared = None if recipe.transform else recipe.layout.schema
         listing = plan_source(
             self.source,
@@ -121,7 +122,7 @@ class Input:
             _warn_if_coarse(pieces, sizing)
         tasks = _deal(pieces, sizing, recipe.seed)
         weights = [max(sum(piece.weight for piece in task), 1) for task in tasks]
-        return Draft(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
+        return TaskList(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
 
 
 def _warn_if_coarse(pieces: Sequence[Piece], sizing: Sizing) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from shardstream.building.receipts import Receipt, Skipped, Spill
-from shardstream.building.usercode import describe_failure
+from shardstream.columns.schema import Schema
 from shardstream.errors import BuildError, ShardstreamError
-from shardstream.schema import Schema
+from shardstream.workers.usercode import describe_failure
 
 MAX_ATTEMPTS = 3  # of one task in one run
 
@@ -29,7 +29,7 @@ class Task(NamedTuple):
     packing: Packing | None = None
 
 
-class Advance(NamedTuple):
+class TaskProgress(NamedTuple):
     """How far a running task has come."""
 
     share: float
@@ -48,13 +48,13 @@ class Outcome(NamedTuple):
         return cls(receipt.records, len(receipt.skipped), receipt.skipped[:3])
 
 
-Event = Advance | Outcome | ShardstreamError
+Event = TaskProgress | Outcome | ShardstreamError
 
 
 class Job(Protocol):
     """Pickled once for each worker, before it has run anything. It may then keep state from task to task."""
 
-    def run(self, task: Task, report: Callable[[Advance], None]) -> Receipt:
+    def run(self, task: Task, report: Callable[[TaskProgress], None]) -> Receipt:
         """Do the task, and return the receipt that counts, which may be another attempt's."""
 
     def pickled(self, *, other_machines: bool) -> bytes: ...
@@ -84,7 +84,7 @@ def unpickle_job(data: bytes) -> Job | ShardstreamError:
         )
 
 
-def attempt(job: Job, task: Task, report: Callable[[Advance], None]) -> Outcome | ShardstreamError:
+def attempt(job: Job, task: Task, report: Callable[[TaskProgress], None]) -> Outcome | ShardstreamError:
     """Run a task, with any failure as a value that survives the trip to another process."""
     try:
         return Outcome.of(job.run(task, report))

@@ -51,7 +51,7 @@ class BuildId(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Draft:
+class TaskList:
     """A listing cut into tasks, not yet stored."""
 
     source: Mapping[str, Any]  # what a worker needs to open the source
@@ -62,7 +62,7 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     id: BuildId
     after: int  # the key's newest published generation when this one was planned
     settings: Mapping[str, Any]
@@ -73,18 +73,20 @@ class Plan:
     pages: Sequence[int] = ()  # the first task of each page
 
     @classmethod
-    def of(cls, draft: Draft, id: BuildId, after: int, settings: Mapping[str, Any]) -> Plan:
+    def of(cls, task_list: TaskList, id: BuildId, after: int, settings: Mapping[str, Any]) -> BuildPlan:
         pages, held = [], PAGE_PIECES
-        for number, pieces in enumerate(draft.tasks):
+        for number, pieces in enumerate(task_list.tasks):
             if held + len(pieces) > PAGE_PIECES:
                 pages.append(number)
                 held = 0
             held += len(pieces)
-        plan = cls(id, after, settings, draft.source, draft.fingerprint, list(draft.weights), draft.keep_bytes)
+        plan = cls(
+            id, after, settings, task_list.source, task_list.fingerprint, list(task_list.weights), task_list.keep_bytes
+        )
         return replace(plan, pages=pages)
 
     @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> Plan:
+    def from_json(cls, stored: Mapping[str, Any]) -> BuildPlan:
         id = BuildId.parse(stored["id"])
         if id is None or not all(type(number) is int for number in (*stored["weights"], *stored["pages"])):
             raise ValueError("it is malformed")
@@ -105,11 +107,11 @@ def _advice(store: Store) -> str:
     return f"Delete {store.locate(PLANS)}, and run the command again."
 
 
-def read_plan(store: Store, key: str, generation: int) -> Plan:
-    return read_document(store, plan_path(key, generation), Plan.from_json, _advice(store))
+def read_plan(store: Store, key: str, generation: int) -> BuildPlan:
+    return read_document(store, plan_path(key, generation), BuildPlan.from_json, _advice(store))
 
 
-def newest_plan(store: Store, key: str, after: int) -> Plan | None:
+def newest_plan(store: Store, key: str, after: int) -> BuildPlan | None:
     """The key's newest plan, if there is one past generation `after`."""
     generation = after
     while store.stat(plan_path(key, generation + 1)) is not None:
@@ -117,12 +119,12 @@ def newest_plan(store: Store, key: str, after: int) -> Plan | None:
     return read_plan(store, key, generation) if generation > after else None
 
 
-def publish_plan(store: Store, plan: Plan, draft: Draft) -> Plan:
+def publish_plan(store: Store, plan: BuildPlan, task_list: TaskList) -> BuildPlan:
     """Store `plan`, and return the plan that holds its place, which is another's if that came first."""
-    ends = [*plan.pages[1:], len(draft.tasks)]
+    ends = [*plan.pages[1:], len(task_list.tasks)]
 
     def write_page(page: int) -> None:
-        tasks = [list(pieces) for pieces in draft.tasks[plan.pages[page] : ends[page]]]
+        tasks = [list(pieces) for pieces in task_list.tasks[plan.pages[page] : ends[page]]]
         store.create(plan.page_path(page), encode_document({"tasks": tasks}))
 
     at_once(store, write_page, range(len(plan.pages)))
@@ -135,10 +137,10 @@ def publish_plan(store: Store, plan: Plan, draft: Draft) -> Plan:
     return winner
 
 
-class Pages:
+class PlanPages:
     """Reads a plan's pieces, a page at a time."""
 
-    def __init__(self, store: Store, plan: Plan) -> None:
+    def __init__(self, store: Store, plan: BuildPlan) -> None:
         self._store, self._plan = store, plan
         self._page = -1
         self._tasks: list[list[list[Any]]] = []

@@ -79,7 +79,7 @@ def task_name(number: int) -> str:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class ReceiptStore:
     """The receipts and failure notes of one build."""
 
     store: Store

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import MAX_NESTING
 from shardstream.errors import SchemaError
-from shardstream.schema import MAX_NESTING
 
 BATCH_RECORDS = 4096
 BATCH_BYTES = 2**20

@@ -8,17 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardstream.building.inference import Converter, parse_schema
+from shardstream.columns.schema import Schema
 from shardstream.errors import UsageError
 from shardstream.formats import WriteOptions, get_format
-from shardstream.schema import Schema
-from shardstream.sizes import parse_size
+from shardstream.runtime.arguments import parse_size
 
 WRITABLE_FORMATS = ("tfrecord", "parquet")
 DEFAULT_SHARD_SIZE = "256MB"
 
 
 @dataclass(frozen=True)
-class Layout:
+class OutputSettings:
     """How records become shards."""
 
     format: str
@@ -37,7 +37,7 @@ class Layout:
         schema: Any,
         raw_arrays: bool,
         text_index: bool,
-    ) -> Layout:
+    ) -> OutputSettings:
         if format not in WRITABLE_FORMATS:
             raise UsageError(f"{format!r} is not a format. Choose {' or '.join(WRITABLE_FORMATS)}.")
         declared = None if schema is None else parse_schema(schema)

@@ -14,7 +14,7 @@ import pyarrow as pa
 from shardstream.building.inference import Converter
 from shardstream.building.plan import BuildId
 from shardstream.building.receipts import Spill
-from shardstream.building.settings import Layout
+from shardstream.building.settings import OutputSettings
 from shardstream.building.spills import write_spill
 from shardstream.errors import ShardstreamError
 from shardstream.formats import Writer, get_format
@@ -54,7 +54,7 @@ class ShardSink:
     """
 
     def __init__(
-        self, to: Destination, layout: Layout, converter: Converter, *, keep_bytes: int = 0, scale: float = 1.0
+        self, to: Destination, layout: OutputSettings, converter: Converter, *, keep_bytes: int = 0, scale: float = 1.0
     ) -> None:
         self.shards: list[Shard] = []
         self.spills: list[Spill] = []

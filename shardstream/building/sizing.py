@@ -18,8 +18,8 @@ import numpy as np
 from shardstream.building.jobs import Packing, Task
 from shardstream.building.receipts import Receipt
 from shardstream.building.shards import OVERSHOOT
+from shardstream.columns.schema import Schema
 from shardstream.manifest import digest
-from shardstream.schema import Schema
 
 MB = 2**20
 FEW_TASKS = 32  # for inputs of up to that many megabytes

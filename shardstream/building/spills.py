@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardstream.building.receipts import Spill
 from shardstream.errors import DamagedError
-from shardstream.formats.kernels import crc32
+from shardstream.native.kernels import crc32
 from shardstream.storage import Store
 
 

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from shardstream.building.commit import newest_manifest, published_builds
-from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, BuildId, Plan, newest_plan
-from shardstream.building.receipts import Failure, Ledger, Skipped, task_name
+from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, BuildId, BuildPlan, newest_plan
+from shardstream.building.receipts import Failure, ReceiptStore, Skipped, task_name
 from shardstream.manifest import Manifest
 from shardstream.storage import Store
 
@@ -46,19 +46,19 @@ def build_status(store: Store) -> list[BuildStatus]:
     return [_status(store, plan) for plan in plans if plan]
 
 
-def _status(store: Store, plan: Plan) -> BuildStatus:
-    ledger, numbers = Ledger(store, plan.id), range(len(plan.weights))
-    finished = ledger.done()
-    failed = ledger.failed() - finished
+def _status(store: Store, plan: BuildPlan) -> BuildStatus:
+    receipt_store, numbers = ReceiptStore(store, plan.id), range(len(plan.weights))
+    finished = receipt_store.done()
+    failed = receipt_store.failed() - finished
     done = [number for number in numbers if task_name(number) in finished]
-    receipts = ledger.read_all(map(task_name, done))
+    receipts = receipt_store.read_all(map(task_name, done))
     return BuildStatus(
         {FIRST_KEY: "build", INDEX_KEY: "index"}.get(plan.id.key, "append"),
         str(plan.id),
         plan.settings,
         len(numbers),
         done,
-        [ledger.read_failure(task) for task in sorted(failed)],
+        [receipt_store.read_failure(task) for task in sorted(failed)],
         [number for number in numbers if (name := task_name(number)) not in finished and name not in failed],
         sum(receipt.records for receipt in receipts),
         [item for receipt in receipts for item in receipt.skipped],
@@ -70,6 +70,6 @@ def skipped_inputs(store: Store, manifest: Manifest) -> list[Skipped]:
     skipped: list[Skipped] = []
     for entry in manifest.history:
         if entry.get("skipped") and (id := BuildId.parse(entry.get("build"))):
-            receipts = Ledger(store, id).read_all(map(task_name, range(entry["tasks"])))
+            receipts = ReceiptStore(store, id).read_all(map(task_name, range(entry["tasks"])))
             skipped += [item for receipt in receipts for item in receipt.skipped]
     return skipped

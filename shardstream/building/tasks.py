@@ -13,27 +13,28 @@ import pyarrow as pa
 
 from shardstream.building.code import Code
 from shardstream.building.inference import Converter
-from shardstream.building.jobs import Advance, Packing, Task
-from shardstream.building.mixing import Mixer, seeded
-from shardstream.building.plan import Pages, Plan
-from shardstream.building.receipts import Ledger, Receipt, new_attempt
-from shardstream.building.settings import Layout
+from shardstream.building.jobs import Packing, Task, TaskProgress
+from shardstream.building.plan import BuildPlan, PlanPages
+from shardstream.building.receipts import Receipt, ReceiptStore, new_attempt
+from shardstream.building.settings import OutputSettings
 from shardstream.building.shards import Destination, ShardSink
-from shardstream.building.sources import Piece, Source, open_source
+from shardstream.building.shuffling import ExternalShuffle, seeded
+from shardstream.building.sources.base import Piece, SourceReader
+from shardstream.building.sources.planning import open_source
 from shardstream.building.spills import read_spill
 from shardstream.building.transforms import Pipeline, set_up
+from shardstream.columns.schema import Column
 from shardstream.errors import UsageError
-from shardstream.schema import Column
 from shardstream.storage import Store
 
 REPORT_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class Recipe:
+class JobSettings:
     """What a worker needs besides the plan. Code and credentials come from the caller, and are never stored."""
 
-    layout: Layout
+    layout: OutputSettings
     transform: Code | None = None
     batched: bool = False
     seed: int | None = None  # None keeps the input's order
@@ -44,9 +45,9 @@ class Recipe:
 
 
 class BuildJob:
-    def __init__(self, store: Store, plan: Plan, recipe: Recipe) -> None:
+    def __init__(self, store: Store, plan: BuildPlan, recipe: JobSettings) -> None:
         self._store, self._plan, self._recipe = store, plan, recipe
-        self._pages = Pages(store, plan)
+        self._pages = PlanPages(store, plan)
         self._total_weight = sum(plan.weights)
         self._transform: Callable[[Any], Any] | None = None
 
@@ -72,7 +73,7 @@ class BuildJob:
         return "packing records into shards" if task.packing else self._pages.describe(task.number)
 
     @cached_property
-    def _source(self) -> Source:
+    def _source(self) -> SourceReader:
         spec, recipe = dict(self._plan.source), self._recipe
         if recipe.source_code:
             spec["code"] = recipe.source_code.spec_here()
@@ -82,7 +83,7 @@ class BuildJob:
         if "_source" in vars(self):
             vars(self).pop("_source").close()
 
-    def run(self, task: Task, report: Callable[[Advance], None]) -> Receipt:
+    def run(self, task: Task, report: Callable[[TaskProgress], None]) -> Receipt:
         layout, to = self._recipe.layout, Destination(self._store, self._plan.id, task.number, new_attempt())
         if task.packing:
             converter = Converter(task.packing.schema, raw_arrays=layout.raw_arrays)
@@ -107,7 +108,7 @@ class BuildJob:
             self.close()
             raise
         # If this raises, the receipt may exist all the same, so the files stay.
-        winner = Ledger(self._store, self._plan.id).submit(receipt)
+        winner = ReceiptStore(self._store, self._plan.id).submit(receipt)
         if winner.attempt != receipt.attempt:
             sink.discard()
         return winner
@@ -120,7 +121,7 @@ class BuildJob:
             yield sink.write
             return
         random = seeded(self._recipe.seed, "pack" if task.packing else "task", task.number)
-        with closing(Mixer(sink.write, converter.conform, random)) as mixer:
+        with closing(ExternalShuffle(sink.write, converter.conform, random)) as mixer:
             yield mixer.write
             mixer.finish()
 
@@ -129,7 +130,7 @@ class BuildJob:
         task: Task,
         converter: Converter,
         emit: Callable[[pa.RecordBatch, float], None],
-        report: Callable[[Advance], None],
+        report: Callable[[TaskProgress], None],
     ) -> Pipeline:
         recipe, due = self._recipe, time.monotonic() + REPORT_SECONDS
 
@@ -137,7 +138,7 @@ class BuildJob:
             nonlocal due
             if (now := time.monotonic()) >= due:
                 due = now + REPORT_SECONDS
-                report(Advance(share, pipeline.records))
+                report(TaskProgress(share, pipeline.records))
 
         if recipe.transform and self._transform is None:
             self._transform = set_up(recipe.transform)
@@ -155,7 +156,7 @@ class BuildJob:
         packing: Packing,
         converter: Converter,
         emit: Callable[[pa.RecordBatch, float], None],
-        report: Callable[[Advance], None],
+        report: Callable[[TaskProgress], None],
     ) -> None:
         total, done, records = sum(spill.bytes for spill in packing.spills), 0.0, 0
         for spill in packing.spills:
@@ -165,4 +166,4 @@ class BuildJob:
                 done += spill.bytes * batch.nbytes / size if size else spill.bytes / len(batches)
                 records += len(batch)
                 emit(converter.conform(batch), done / total)
-            report(Advance(done / total, records))
+            report(TaskProgress(done / total, records))

@@ -12,15 +12,15 @@ import pyarrow as pa
 
 from shardstream.building.code import Code
 from shardstream.building.inference import Converter, RecordError
-from shardstream.building.inference.misfit import Misfit, brief
 from shardstream.building.inference.values import to_arrow
 from shardstream.building.receipts import MAX_REASON_CHARS, Skipped
 from shardstream.building.records import RecordBuffer, arrow_batches, copy_batch, is_frame
-from shardstream.building.usercode import describe_failure
+from shardstream.columns.errors import ConversionError, brief
 from shardstream.errors import BuildError, DataError, SchemaError, ShardstreamError, TransformError
+from shardstream.workers.usercode import describe_failure
 
 if TYPE_CHECKING:
-    from shardstream.building.sources import SourceBatch
+    from shardstream.building.sources.base import SourceBatch
 
 Place = Callable[[int], str]
 _SINGLE = (Mapping, str, bytes, pa.RecordBatch, pa.Table)
@@ -119,7 +119,7 @@ class Pipeline:
             self._flush()
 
     def _failed(self, error: BaseException, place: str, remark: str = "") -> None:
-        reason = error.args[0] if isinstance(error, _Misfit) else f"the transform raised {describe_failure(error)}"
+        reason = error.args[0] if isinstance(error, _BadOutput) else f"the transform raised {describe_failure(error)}"
         failure = TransformError(f"{place}: {reason}. Fix the transform or the input, or skip it with --max-errors.")
         failure.__cause__ = error
         self._reject(failure, place, reason + remark)
@@ -193,7 +193,7 @@ class Pipeline:
                 yield start, batch
 
 
-class _Misfit(SchemaError):
+class _BadOutput(SchemaError):
     """The transform returned something that is neither records nor batches."""
 
 
@@ -207,7 +207,7 @@ def _outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordB
             yield from map(copy_batch, batches)
         elif item is not None:
             found = type(result).__name__ + f" of {type(item).__name__}" * many
-            raise _Misfit(f"the transform returned {found}, where a dict of columns, several, or None is expected")
+            raise _BadOutput(f"the transform returned {found}, where a dict of columns, several, or None is expected")
 
 
 def _batch_outputs(call: Callable[[], Any]) -> Iterator[pa.RecordBatch]:
@@ -218,7 +218,7 @@ def _batch_outputs(call: Callable[[], Any]) -> Iterator[pa.RecordBatch]:
         if (batches := arrow_batches(item)) is not None:
             yield from map(copy_batch, batches)
         elif item is not None:
-            raise _Misfit(
+            raise _BadOutput(
                 f"the batch transform returned {type(item).__name__}, where an Arrow batch or table, a pandas "
                 "frame, a dict of columns, several of these, or None is expected"
             )
@@ -228,14 +228,14 @@ def _table(columns: Mapping[Any, Any]) -> pa.Table:
     arrays = {}
     for name, values in columns.items():
         if not isinstance(name, str):
-            raise _Misfit(f"the batch transform returned a column named {brief(name)}, which is not text")
+            raise _BadOutput(f"the batch transform returned a column named {brief(name)}, which is not text")
         try:
             arrays[name] = _column(values)
-        except Misfit as misfit:
-            raise _Misfit(f"the batch transform's column {name!r} {str(misfit).removesuffix('.')}") from misfit
+        except ConversionError as mismatch:
+            raise _BadOutput(f"the batch transform's column {name!r} {str(mismatch).removesuffix('.')}") from mismatch
     if len(set(map(len, arrays.values()))) > 1:
         lengths = ", ".join(f"{name!r} has {len(array)}" for name, array in list(arrays.items())[:20])
-        raise _Misfit(f"the batch transform returned columns of different lengths ({lengths})")
+        raise _BadOutput(f"the batch transform returned columns of different lengths ({lengths})")
     return pa.table(arrays)
 
 
@@ -244,7 +244,7 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if isinstance(values, _SINGLE) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-        raise Misfit(
+        raise ConversionError(
             f"is the one value {brief(values)}, where a list or array with a value for each row is expected. "
             "A dict is a set of columns here; to return records, use --transform."
         )

@@ -11,7 +11,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.admission import check_no_foreign_files, check_writable
 from shardstream.building.commit import (
     another_dataset,
     check_appendable,
@@ -22,9 +21,10 @@ from shardstream.building.commit import (
 )
 from shardstream.building.driver import BuildResult
 from shardstream.building.plan import FIRST_KEY, BuildId, newest_plan
-from shardstream.building.receipts import Ledger, new_attempt
+from shardstream.building.receipts import ReceiptStore, new_attempt
 from shardstream.building.records import BATCH_BYTES, RecordBuffer, arrow_batches, copy_batch
-from shardstream.building.settings import DEFAULT_SHARD_SIZE, Layout
+from shardstream.building.resuming import check_no_foreign_files, check_writable
+from shardstream.building.settings import DEFAULT_SHARD_SIZE, OutputSettings
 from shardstream.building.shards import Destination, ShardSink
 from shardstream.errors import BuildError, SchemaError, ShardstreamError, UsageError
 from shardstream.storage import Store
@@ -53,7 +53,7 @@ class ShardWriter:
     ) -> None:
         self.result: BuildResult | None = None
         self._store = Store(out, storage_options)
-        self._layout = Layout.checked(format, shard_size, compression, schema, raw_arrays, text_index)
+        self._layout = OutputSettings.checked(format, shard_size, compression, schema, raw_arrays, text_index)
         self._id = BuildId.new(secrets.token_hex(6) if append else FIRST_KEY, 0)
         self._marker = self._id.folder  # shows whose the shards are, should this process be killed
         self._converter = self._layout.converter()
@@ -72,7 +72,7 @@ class ShardWriter:
             if self._id.key == FIRST_KEY:
                 raise another_dataset(store, manifest)
             check_appendable(store, manifest, self._layout.format)
-        elif (plan := newest_plan(store, FIRST_KEY, 0)) and Ledger(store, plan.id).holds_records():
+        elif (plan := newest_plan(store, FIRST_KEY, 0)) and ReceiptStore(store, plan.id).holds_records():
             raise BuildError(f"{store.url} holds an unfinished build. Finish it, delete it, or choose another folder.")
         else:
             check_no_foreign_files(store)

@@ -11,10 +11,10 @@ if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
-    from shardstream.catalog import Catalog
-    from shardstream.formats.memory import Allocate
+    from shardstream.columns.schema import Schema
+    from shardstream.formats.catalog import Catalog
     from shardstream.manifest import Shard
-    from shardstream.schema import Schema
+    from shardstream.runtime.memory import Allocate
     from shardstream.storage import Entry, Store
 
 # Decoded records, by column. A dense column is a writable, C-contiguous array of shape (records, *column.shape).

@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import Column, Schema, parse_column, pick
 from shardstream.errors import DamagedError, DataError, UsageError
 from shardstream.formats import Block, Columns, Description, RunAll, Selection, in_turn
 from shardstream.formats.caching import SharedCache
-from shardstream.formats.memory import Allocate, from_heap
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import Manifest, Shard, digest
-from shardstream.schema import Column, Schema, parse_column, pick
+from shardstream.runtime.memory import Allocate, from_heap
 from shardstream.storage import Entry, Store, expand_lazily, printable
 
 SCHEMA: Schema = (Column("path", pa.string()), Column("data", pa.binary()))
@@ -104,7 +104,7 @@ def _describe_page(number: int, entries: Sequence[Entry]) -> Description:
     return Description(shard, {shard.index_path: stored})
 
 
-class _Page(NamedTuple):
+class _ListingPage(NamedTuple):
     paths: list[str]
     sizes: list[int]
     weight: int
@@ -113,7 +113,7 @@ class _Page(NamedTuple):
         return list(map(Entry, self.paths[start:stop], self.sizes[start:stop]))
 
 
-def _read_page(catalog: Catalog, shard: Shard) -> _Page:
+def _read_page(catalog: Catalog, shard: Shard) -> _ListingPage:
     stored, place = catalog.read_index(shard), catalog.home.locate(shard.index_path)
     if stored[:4] == _MAGIC and len(stored) >= _PAGE_HEAD.size and _PAGE_HEAD.unpack_from(stored)[1] > PAGE_VERSION:
         raise DataError(f"{place}: the listing was saved by a newer shardstream. Upgrade shardstream.")
@@ -132,7 +132,7 @@ def _read_page(catalog: Catalog, shard: Shard) -> _Page:
         raise DamagedError(
             f"{place}: the saved listing is damaged ({error}). Run `shardstream index` again."
         ) from error
-    return _Page(paths, sizes.tolist(), len(listed) + 96 * len(paths))
+    return _ListingPage(paths, sizes.tolist(), len(listed) + 96 * len(paths))
 
 
 def select(schema: Schema, columns: Selection) -> Schema:
@@ -149,12 +149,12 @@ def select(schema: Schema, columns: Selection) -> Schema:
     return chosen
 
 
-class _Reader:
+class FilesReader:
     def __init__(self, catalog: Catalog, schema: Schema) -> None:
         self.names = [column.name for column in schema]
         self.store = catalog.data
         self._catalog = catalog
-        self._pages: SharedCache[_Page] = SharedCache(_CACHE_BYTES, lambda page: page.weight)
+        self._pages: SharedCache[_ListingPage] = SharedCache(_CACHE_BYTES, lambda page: page.weight)
 
     def entries(self, block: Block) -> list[Entry]:
         page = self._pages.get(
@@ -162,15 +162,15 @@ class _Reader:
         )
         return page.entries(block.start, block.stop)
 
-    def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = from_heap) -> _Window:
-        return _Window(self, blocks, order)
+    def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = from_heap) -> FilesWindow:
+        return FilesWindow(self, blocks, order)
 
     def close(self) -> None:
         pass
 
 
-class _Window:
-    def __init__(self, reader: _Reader, blocks: Sequence[Block], order: np.ndarray) -> None:
+class FilesWindow:
+    def __init__(self, reader: FilesReader, blocks: Sequence[Block], order: np.ndarray) -> None:
         self._reader = reader
         self._blocks = blocks
         self._order = order
@@ -197,8 +197,8 @@ class _Window:
         return {name: column[rows].tolist() for name, column in self._columns.items()}
 
 
-def reader(catalog: Catalog, schema: Schema) -> _Reader:
-    return _Reader(catalog, schema)
+def reader(catalog: Catalog, schema: Schema) -> FilesReader:
+    return FilesReader(catalog, schema)
 
 
 def listed_entries(catalog: Catalog, shard: Shard) -> list[Entry]:

@@ -48,7 +48,7 @@ def ranges(firsts: np.ndarray, counts: np.ndarray) -> np.ndarray:
     return values
 
 
-def holder(edges: np.ndarray, values: np.ndarray | int) -> np.ndarray:
+def interval_of(edges: np.ndarray, values: np.ndarray | int) -> np.ndarray:
     """Which of the intervals between `edges` holds each value."""
     return np.asarray(np.searchsorted(edges, values, side="right") - 1)
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from shardstream.errors import CheckpointError
 from shardstream.manifest import MAX_RECORDS, digest
-from shardstream.order.plan import Plan
-from shardstream.order.settings import MAX_CONSUMERS, ORDER_VERSION, Extent, Position, Settings
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import MAX_CONSUMERS, ORDER_VERSION, OrderSettings, Position, SourceLayout
 
 FORMAT_VERSION = 1
 MAX_STAGES = 1000
@@ -20,13 +20,15 @@ _RESTORE = "Load an intact checkpoint, or start the epoch again with set_epoch."
 class Checkpoints:
     """Saves and loads positions in one order. `version` is the dataset's, and is kept only to help in an error."""
 
-    def __init__(self, extents: Sequence[Extent], settings: Settings, fingerprint: str, version: int | None) -> None:
-        self._extents, self._settings, self._version = extents, settings, version
+    def __init__(
+        self, layouts: Sequence[SourceLayout], settings: OrderSettings, fingerprint: str, version: int | None
+    ) -> None:
+        self._layouts, self._settings, self._version = layouts, settings, version
         shuffle = settings.shuffle
         self._fields = {
             "fingerprint": fingerprint,
-            "epoch_size": sum(extent.quota for extent in extents),
-            "weights": digest(json.dumps([extent.quota for extent in extents]).encode()) if len(extents) > 1 else None,
+            "epoch_size": sum(layout.quota for layout in layouts),
+            "weights": digest(json.dumps([layout.quota for layout in layouts]).encode()) if len(layouts) > 1 else None,
             "seed": settings.seed,
             "shuffle": shuffle is not None,
             "buffer_bytes": shuffle.buffer_bytes if shuffle else None,
@@ -59,7 +61,10 @@ class Checkpoints:
         position = _position(state)
         if _field(state, "checksum") != self._checksum(position.to_json()):
             raise CheckpointError(f"the checkpoint's checksum does not match its epoch and stages. {_RESTORE}")
-        if position.stages and position.steps > Plan(self._extents, self._settings, position).deal.rank_steps.max():
+        if (
+            position.stages
+            and position.steps > EpochPlan(self._layouts, self._settings, position).deal.rank_steps.max()
+        ):
             raise CheckpointError(f"the checkpoint's stages count more steps than the epoch has. {_RESTORE}")
         return position
 

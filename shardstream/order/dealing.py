@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardstream.order.arrays import bounds, holder
-from shardstream.order.settings import Settings, Topology
+from shardstream.order.arrays import bounds, interval_of
+from shardstream.order.settings import OrderSettings, Topology
 
 
-def rank_records(records: int, topology: Topology, settings: Settings) -> np.ndarray:
+def rank_records(records: int, topology: Topology, settings: OrderSettings) -> np.ndarray:
     """How many records each rank yields, pads included."""
     ranks, _, batch_size = topology
     if settings.drop_last:
@@ -36,10 +36,10 @@ def lane_steps(steps: np.ndarray | int, workers: int) -> np.ndarray:
     return (steps - np.arange(workers) + workers - 1) // workers
 
 
-class Deal:
+class LaneSplit:
     """`records` things dealt to lanes in order. Arrays have an item a lane: rank 0's workers, then rank 1's, ..."""
 
-    def __init__(self, records: int, topology: Topology, settings: Settings) -> None:
+    def __init__(self, records: int, topology: Topology, settings: OrderSettings) -> None:
         ranks, workers, batch_size = self.topology = topology
         self.records = records
         self.rank_records = rank_records(records, topology, settings)
@@ -81,9 +81,9 @@ class Intervals(NamedTuple):
         edges = bounds(self.stops - self.starts)
         marks = np.unique(np.concatenate([edges, *wanted]))
         starts, lengths = marks[:-1], np.diff(marks)
-        within = holder(wanted.starts, starts)
+        within = interval_of(wanted.starts, starts)
         keep = (within >= 0) & (starts < wanted.stops[within])
         starts, lengths = starts[keep], lengths[keep]
-        own = holder(edges, starts)
+        own = interval_of(edges, starts)
         starts = self.starts[own] + starts - edges[own]
         return Intervals(starts, starts + lengths)

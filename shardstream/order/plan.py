@@ -9,17 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardstream.order.arrays import bounds, holder, ranges
-from shardstream.order.dealing import Deal, Intervals
-from shardstream.order.runs import Grid, Spans, epoch_runs, make_grid
-from shardstream.order.settings import Extent, Position, Settings
-from shardstream.order.windows import Territory, Window
+from shardstream.order.arrays import bounds, interval_of, ranges
+from shardstream.order.dealing import Intervals, LaneSplit
+from shardstream.order.runs import Grid, RecordRanges, epoch_runs, make_grid
+from shardstream.order.settings import OrderSettings, Position, SourceLayout
+from shardstream.order.windows import LaneWindows, ShuffleWindow
 
 
-class Visit(NamedTuple):
+class WindowRead(NamedTuple):
     """What a lane takes from one window."""
 
-    blocks: Spans  # only those that hold a record it needs
+    blocks: RecordRanges  # only those that hold a record it needs
     order: np.ndarray  # the records to yield, counted through the blocks laid end to end
     pads: int  # how many at the end of `order` are repeats that even the ranks
 
@@ -28,25 +28,25 @@ class Visit(NamedTuple):
 
 
 class _Slice(NamedTuple):
-    window: Window
+    window: ShuffleWindow
     start: int
     stop: int
     pad: bool
 
 
-class Plan:
+class EpochPlan:
     """`position` must be `on` a topology. Counting steps is cheap; the runs are laid out when a lane is first read."""
 
-    def __init__(self, extents: Sequence[Extent], settings: Settings, position: Position) -> None:
-        self._extents, self._settings, self.position = extents, settings, position
-        draws = sum(extent.quota for extent in extents)
+    def __init__(self, layouts: Sequence[SourceLayout], settings: OrderSettings, position: Position) -> None:
+        self._layouts, self._settings, self.position = layouts, settings, position
+        draws = sum(layout.quota for layout in layouts)
         self._slots = Intervals.one(0, draws)
-        self.deal = Deal(draws, position.stages[0].topology, settings)
+        self.deal = LaneSplit(draws, position.stages[0].topology, settings)
         # The last territory also holds what `drop_last` leaves out, so the shuffle decides which records those are.
         self._borders = np.append(self.deal.edges[:-1], draws)
         for done, following in zip(position.stages, position.stages[1:], strict=False):
             self._slots = self._slots.select(self.deal.unread(done.steps))
-            self.deal = Deal(self._slots.total, following.topology, settings)
+            self.deal = LaneSplit(self._slots.total, following.topology, settings)
 
     def steps_left(self, rank: int) -> int:
         return max(0, int(self.deal.rank_steps[rank]) - self.position.steps)
@@ -55,18 +55,18 @@ class Plan:
         """The next step, counted from the start of the stage, that falls to `worker`."""
         return self.position.steps + (worker - self.position.steps) % self.position.topology.workers
 
-    def visits(self, rank: int, worker: int) -> Iterator[Visit]:
+    def reads(self, rank: int, worker: int) -> Iterator[WindowRead]:
         """The rest of one lane."""
         for _, group in groupby(self._slices(rank, worker), key=lambda part: part.window.start):
-            yield _visit(list(group))
+            yield _window_read(list(group))
 
     @cached_property
     def grid(self) -> Grid:
-        return make_grid(self._extents, self._settings, len(self._borders) - 1)
+        return make_grid(self._layouts, self._settings, len(self._borders) - 1)
 
     @cached_property
-    def _runs(self) -> tuple[Spans, np.ndarray]:
-        runs = epoch_runs(self._extents, self.grid, self._settings, self.position.epoch)
+    def _runs(self) -> tuple[RecordRanges, np.ndarray]:
+        runs = epoch_runs(self._layouts, self.grid, self._settings, self.position.epoch)
         return runs, bounds(runs.counts)
 
     def _slices(self, rank: int, worker: int) -> Iterator[_Slice]:
@@ -85,12 +85,12 @@ class Plan:
         slots = self._slots.select(dealt)
         for start, stop in zip(slots.starts.tolist(), slots.stops.tolist(), strict=True):
             while start < stop:
-                number = int(holder(self._borders, start))
+                number = int(interval_of(self._borders, start))
                 low, high = self._borders[number : number + 2].tolist()
-                territory = Territory(
+                windows = LaneWindows(
                     runs.between(edges, low, high), low, self.grid, self._settings, self.position.epoch
                 )
-                for window in territory.windows_from(start):
+                for window in windows.windows_from(start):
                     end = min(stop, window.stop)
                     yield _Slice(window, start - window.start, end - window.start, pad)
                     start = end
@@ -98,15 +98,15 @@ class Plan:
                         break
 
 
-def _visit(parts: list[_Slice]) -> Visit:
+def _window_read(parts: list[_Slice]) -> WindowRead:
     blocks, order = parts[0].window.blocks, parts[0].window.order()
     pads = sum(part.pad for part in parts)
     whole = parts[0].stop - parts[0].start == len(order)
     if len(parts) > 1 or not whole:
         order = np.concatenate([order[part.start : part.stop] for part in parts])
     if whole:
-        return Visit(blocks, order, pads)
+        return WindowRead(blocks, order, pads)
     owners = np.repeat(np.arange(len(blocks.counts), dtype=np.int32), blocks.counts)[order]
     needed = np.bincount(owners, minlength=len(blocks.counts)) > 0
     left_out_before = bounds(blocks.counts * ~needed)
-    return Visit(blocks.pick(needed), order - left_out_before[owners], pads)
+    return WindowRead(blocks.pick(needed), order - left_out_before[owners], pads)

@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardstream.order.arrays import Key, bounds, holder, interleave, permutations, ranges, seed_of
-from shardstream.order.settings import Extent, Settings, record_bytes
+from shardstream.order.arrays import Key, bounds, interleave, interval_of, permutations, ranges, seed_of
+from shardstream.order.settings import OrderSettings, SourceLayout, record_bytes
 
 BLOCKS_A_WINDOW = 256
 MAX_RUNS = 2**17
@@ -27,23 +27,23 @@ FEW_UNITS = 4
 STREAMS_A_WINDOW = 8
 
 
-class Spans(NamedTuple):
+class RecordRanges(NamedTuple):
     """Ranges of record ids, each inside one segment."""
 
     firsts: np.ndarray
     counts: np.ndarray
     segments: np.ndarray
 
-    def pick(self, which: np.ndarray | slice) -> Spans:
-        return Spans(self.firsts[which], self.counts[which], self.segments[which])
+    def pick(self, which: np.ndarray | slice) -> RecordRanges:
+        return RecordRanges(self.firsts[which], self.counts[which], self.segments[which])
 
-    def between(self, edges: np.ndarray, start: int, stop: int) -> Spans:
+    def between(self, edges: np.ndarray, start: int, stop: int) -> RecordRanges:
         """Records [start, stop) of these spans laid end to end. `edges` is `bounds(self.counts)`."""
-        low, high = int(holder(edges, start)), int(holder(edges, stop - 1)) + 1
+        low, high = int(interval_of(edges, start)), int(interval_of(edges, stop - 1)) + 1
         starts, stops = np.maximum(edges[low:high], start), np.minimum(edges[low + 1 : high + 1], stop)
-        return Spans(self.firsts[low:high] + starts - edges[low:high], stops - starts, self.segments[low:high])
+        return RecordRanges(self.firsts[low:high] + starts - edges[low:high], stops - starts, self.segments[low:high])
 
-    def split(self, origins: np.ndarray, steps: np.ndarray) -> tuple[Spans, np.ndarray]:
+    def split(self, origins: np.ndarray, steps: np.ndarray) -> tuple[RecordRanges, np.ndarray]:
         """Cut each span at its origin plus every multiple of its step. Also gives the span that each piece is from."""
         lasts = self.firsts + self.counts
         low = (self.firsts - origins) // steps
@@ -51,7 +51,7 @@ class Spans(NamedTuple):
         parents = np.repeat(np.arange(len(pieces)), pieces)
         marks = origins[parents] + ranges(low, pieces) * steps[parents]
         firsts = np.maximum(marks, self.firsts[parents])
-        return Spans(
+        return RecordRanges(
             firsts, np.minimum(marks + steps[parents], lasts[parents]) - firsts, self.segments[parents]
         ), parents
 
@@ -70,19 +70,19 @@ class Grid:
     footprint: np.ndarray  # the share of a window, in bytes, that keeping one of its runs in play takes
 
 
-def make_grid(extents: Sequence[Extent], settings: Settings, lanes: int) -> Grid:
-    table = np.concatenate([extent.segments for extent in extents])
-    source = np.repeat(np.arange(len(extents)), [len(extent.segments) for extent in extents])
+def make_grid(layouts: Sequence[SourceLayout], settings: OrderSettings, lanes: int) -> Grid:
+    table = np.concatenate([layout.segments for layout in layouts])
+    source = np.repeat(np.arange(len(layouts)), [len(layout.segments) for layout in layouts])
     records, weight = table[:, 0], record_bytes(table)
     stride = np.minimum(table[:, 1], records)
-    edges = bounds(np.array([len(extent.segments) for extent in extents]))
+    edges = bounds(np.array([len(layout.segments) for layout in layouts]))
 
     def by_source(amounts: np.ndarray) -> np.ndarray:
         return np.diff(bounds(amounts)[edges])
 
     def drawn(amounts: np.ndarray) -> np.ndarray:
         """Each source's sum over an epoch, in which it counts as often as it is passed over."""
-        sums = zip(by_source(amounts).tolist(), extents, strict=True)
+        sums = zip(by_source(amounts).tolist(), layouts, strict=True)
         return np.array([min(total * e.quota // max(1, e.records), 2**56) for total, e in sums], np.int64)
 
     window, sizes, units = settings.window_bytes, records * weight, -(-records // stride)
@@ -105,7 +105,7 @@ def make_grid(extents: Sequence[Extent], settings: Settings, lanes: int) -> Grid
     run = np.where(streamed, stride, -(-blocks // runs) * block)
 
     piece_bytes = window // STREAMS_A_WINDOW
-    stream_bytes = np.array([extent.stream_bytes for extent in extents])[source]
+    stream_bytes = np.array([layout.stream_bytes for layout in layouts])[source]
     footprint = np.where(streamed, np.maximum(piece_bytes, 4 * stream_bytes), block * weight)
     block = np.where(streamed, np.maximum(1, piece_bytes // weight), block)
     return Grid(source, bounds(records)[:-1], records, weight, streamed, block, run, footprint)
@@ -120,23 +120,23 @@ def _read_whole(sizes: np.ndarray, units: np.ndarray, coarse: np.ndarray, window
     return cheap
 
 
-def epoch_runs(extents: Sequence[Extent], grid: Grid, settings: Settings, epoch: int) -> Spans:
+def epoch_runs(layouts: Sequence[SourceLayout], grid: Grid, settings: OrderSettings, epoch: int) -> RecordRanges:
     """Every draw of the epoch, once."""
-    runs, _ = Spans(grid.first, grid.records, np.arange(len(grid.first))).split(grid.first, grid.run)
-    edges = np.searchsorted(grid.source[runs.segments], np.arange(len(extents) + 1))
+    runs, _ = RecordRanges(grid.first, grid.records, np.arange(len(grid.first))).split(grid.first, grid.run)
+    edges = np.searchsorted(grid.source[runs.segments], np.arange(len(layouts) + 1))
     draws = []
-    for number, extent in enumerate(extents):
-        if extent.quota:
+    for number, layout in enumerate(layouts):
+        if layout.quota:
             own = runs.pick(slice(edges[number], edges[number + 1]))
             key = (settings.seed, epoch, "runs", number) if settings.shuffle else None
-            draws += _draw(own, extent.quota, key, epoch)
-    sequence = Spans(*map(np.concatenate, zip(*draws, strict=True)))
-    if len(extents) > 1:
+            draws += _draw(own, layout.quota, key, epoch)
+    sequence = RecordRanges(*map(np.concatenate, zip(*draws, strict=True)))
+    if len(layouts) > 1:
         sequence = sequence.pick(interleave(grid.source[sequence.segments], sequence.counts))
     return sequence
 
 
-def _draw(runs: Spans, quota: int, key: Key | None, epoch: int) -> list[Spans]:
+def _draw(runs: RecordRanges, quota: int, key: Key | None, epoch: int) -> list[RecordRanges]:
     """`quota` records of one source: whole passes, then a part that changes with the epoch."""
     size, records = len(runs.counts), int(runs.counts.sum())
     passes, rest = divmod(quota, records)

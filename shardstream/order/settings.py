@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import numbers
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardstream.errors import UsageError
-from shardstream.sizes import parse_size
+from shardstream.runtime.arguments import parse_size, whole_number
 
 # The order is a stored format: checkpoints point into it. Any change to this package that moves a record needs a new
 # version, with the old one kept beside it.
@@ -18,14 +16,6 @@ ORDER_VERSION = 1
 RECORD_OVERHEAD_BYTES = 32  # a record's entries in a window's permutation, ids and offsets
 UNSHUFFLED_BUFFER_BYTES = 128 * 2**20
 MAX_CONSUMERS = 2**22
-
-
-def whole_number(name: str, value: Any, least: int | None = 0) -> int:
-    """`value` as an int, for an argument that may also arrive as a NumPy integer."""
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or (least is not None and value < least):
-        bound = "" if least is None else f" of at least {least}"
-        raise UsageError(f"{name} must be a whole number{bound}, not {value!r}.")
-    return int(value)
 
 
 @dataclass(frozen=True, init=False)
@@ -49,7 +39,7 @@ def _size(name: str, value: Any) -> int:
     return parse_size(value, name) if isinstance(value, str) else whole_number(name, value, 1)
 
 
-class Extent(NamedTuple):
+class SourceLayout(NamedTuple):
     """What the order knows of one source."""
 
     segments: np.ndarray  # rows of (records, stride, bytes), as in the manifest
@@ -62,7 +52,7 @@ class Extent(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Settings:
+class OrderSettings:
     shuffle: Shuffle | None = None
     seed: int = 0
     drop_last: bool = False
@@ -84,7 +74,7 @@ class Topology(NamedTuple):
     batch_size: int
 
 
-class Stage(NamedTuple):
+class EpochStage(NamedTuple):
     """A part of an epoch that ran on one topology."""
 
     topology: Topology
@@ -95,7 +85,7 @@ class Position(NamedTuple):
     """A place in the order: an epoch, and the stages of it that have run."""
 
     epoch: int = 0
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[EpochStage, ...] = ()
 
     @property
     def topology(self) -> Topology:
@@ -109,18 +99,18 @@ class Position(NamedTuple):
         """The same place, about to go on with `topology`. A stage that took no step leaves no trace."""
         stages = tuple(stage for stage in self.stages if stage.steps)
         if not stages or stages[-1].topology != topology:
-            stages += (Stage(topology, 0),)
+            stages += (EpochStage(topology, 0),)
         return Position(self.epoch, stages)
 
     def after(self, steps: int) -> Position:
-        return Position(self.epoch, (*self.stages[:-1], Stage(self.topology, self.steps + steps)))
+        return Position(self.epoch, (*self.stages[:-1], EpochStage(self.topology, self.steps + steps)))
 
     def to_json(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "stages": [[*stage.topology, stage.steps] for stage in self.stages]}
 
     @classmethod
     def from_json(cls, stored: Any) -> Position:
-        return cls(stored["epoch"], tuple(Stage(Topology(*stage[:3]), stage[3]) for stage in stored["stages"]))
+        return cls(stored["epoch"], tuple(EpochStage(Topology(*stage[:3]), stage[3]) for stage in stored["stages"]))
 
 
 def record_bytes(segments: np.ndarray) -> np.ndarray:

@@ -11,18 +11,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardstream.order.arrays import Key, bounds, cut, holder, interleave, permutations
-from shardstream.order.runs import Grid, Spans
-from shardstream.order.settings import Settings
+from shardstream.order.arrays import Key, bounds, cut, interleave, interval_of, permutations
+from shardstream.order.runs import Grid, RecordRanges
+from shardstream.order.settings import OrderSettings
 
 
 @dataclass(frozen=True, eq=False)
-class Window:
+class ShuffleWindow:
     """Blocks that are in memory together. Their records fill the slots [start, stop) of the epoch."""
 
     start: int
     stop: int
-    blocks: Spans
+    blocks: RecordRanges
     sources: np.ndarray  # of each block
     key: Key | None  # None when unshuffled
 
@@ -36,10 +36,10 @@ class Window:
         return np.arange(size)
 
 
-class Territory:
+class LaneWindows:
     """The windows of one lane of an epoch's first stage, which fill the slots from `start` on."""
 
-    def __init__(self, runs: Spans, start: int, grid: Grid, settings: Settings, epoch: int) -> None:
+    def __init__(self, runs: RecordRanges, start: int, grid: Grid, settings: OrderSettings, epoch: int) -> None:
         self._runs, self._grid, self._settings = runs, grid, settings
         self._key = (settings.seed, epoch) if settings.shuffle else None
         if (runs.counts <= grid.block[runs.segments]).all():
@@ -49,21 +49,21 @@ class Territory:
             self._groups = cut(np.minimum(sizes, grid.footprint[runs.segments]), settings.window_bytes)
         self._group_slots = start + bounds(runs.counts)[self._groups]
 
-    def windows_from(self, slot: int) -> Iterator[Window]:
+    def windows_from(self, slot: int) -> Iterator[ShuffleWindow]:
         """The window that holds `slot`, and those after it."""
         grid = self._grid
-        for group in range(int(holder(self._group_slots, slot)), len(self._groups) - 1):
+        for group in range(int(interval_of(self._group_slots, slot)), len(self._groups) - 1):
             start = int(self._group_slots[group])
             blocks = self._blocks(self._runs.pick(slice(*self._groups[group : group + 2])), start)
             cuts = cut(blocks.counts * grid.record_bytes[blocks.segments], self._settings.window_bytes)
             slots = start + bounds(blocks.counts)[cuts]
-            for number in range(max(0, int(holder(slots, slot))), len(cuts) - 1):
+            for number in range(max(0, int(interval_of(slots, slot))), len(cuts) - 1):
                 own = blocks.pick(slice(*cuts[number : number + 2]))
                 first, stop = int(slots[number]), int(slots[number + 1])
                 key = (*self._key, "window", first) if self._key else None
-                yield Window(first, stop, own, grid.source[own.segments], key)
+                yield ShuffleWindow(first, stop, own, grid.source[own.segments], key)
 
-    def _blocks(self, runs: Spans, start: int) -> Spans:
+    def _blocks(self, runs: RecordRanges, start: int) -> RecordRanges:
         grid = self._grid
         origins = np.where(grid.streamed[runs.segments], runs.firsts, grid.first[runs.segments])
         blocks, parents = runs.split(origins, grid.block[runs.segments])

@@ -6,8 +6,8 @@ import numpy as np
 
 from shardstream.formats import Block
 from shardstream.manifest import Manifest
-from shardstream.order.arrays import bounds, holder
-from shardstream.order.settings import Settings, record_bytes
+from shardstream.order.arrays import bounds, interval_of
+from shardstream.order.settings import OrderSettings, record_bytes
 
 MAX_REQUEST_BYTES = 2 * 2**20  # neighbours merge up to this, which leaves enough requests to run side by side
 
@@ -15,7 +15,7 @@ MAX_REQUEST_BYTES = 2 * 2**20  # neighbours merge up to this, which leaves enoug
 class BlockFinder:
     """A unit that is too large to hold is streamed: only the records asked for are kept."""
 
-    def __init__(self, manifest: Manifest, settings: Settings) -> None:
+    def __init__(self, manifest: Manifest, settings: OrderSettings) -> None:
         self._shard_edges, self._segments = manifest.starts, manifest.segments
         self._segment_edges = bounds(manifest.segments[:, 0])
         self._window_bytes = settings.window_bytes
@@ -28,14 +28,14 @@ class BlockFinder:
 
         Ranges may overlap and come in any order. Each lies inside one segment, and inside one unit if that is streamed.
         """
-        segment = holder(self._segment_edges, firsts)
+        segment = interval_of(self._segment_edges, firsts)
         table, origin = self._segments[segment], self._segment_edges[segment]
         stride, weight = np.minimum(table[:, 1], table[:, 0]), record_bytes(table)
         streamed = (stride > 1) & (stride * weight > self._limit)
         unit = origin + (firsts - origin) // stride * stride
         unit_stop = np.minimum(origin + -(-(firsts + counts - origin) // stride) * stride, origin + table[:, 0])
         starts, stops = np.where(streamed, firsts, unit), np.where(streamed, firsts + counts, unit_stop)
-        shard = holder(self._shard_edges, firsts)
+        shard = interval_of(self._shard_edges, firsts)
 
         merged: list[list[int]] = []  # start, stop, shard, and the streamed unit's first record or -1
         owners = np.empty(len(firsts), np.int64)

@@ -9,34 +9,36 @@ from functools import partial
 import numpy as np
 
 from shardstream.formats import Block, Columns, Reader, Window, get_format
-from shardstream.order.arrays import holder, ranges
-from shardstream.order.plan import Visit
-from shardstream.order.runs import Spans
+from shardstream.order.arrays import interval_of, ranges
+from shardstream.order.plan import WindowRead
+from shardstream.order.runs import RecordRanges
 from shardstream.reading.blocks import BlockFinder
-from shardstream.reading.columns import Chunk, join
-from shardstream.reading.scope import Pool, Scope
+from shardstream.reading.chunks import Chunk, join
 from shardstream.reading.stream import Stream
+from shardstream.runtime.threads import Scope, ThreadPool
 from shardstream.storage import Store
 
 SEALING_THREADS = 2  # each may hold a copy of a column
 
 
-class Loaded:
+class LoadedWindow:
     """A visit in memory."""
 
-    def __init__(self, stream: Stream, visit: Visit, windows: dict[int, Window], sources: np.ndarray | None) -> None:
+    def __init__(
+        self, stream: Stream, read: WindowRead, windows: dict[int, Window], sources: np.ndarray | None
+    ) -> None:
         """`sources` has the source of each record to yield, or is None if there is only one window."""
         self._stream, self._windows = stream, windows
-        self._ids = visit.ids()
+        self._ids = read.ids()
         self.size = len(self._ids)
-        self._first_pad = self.size - visit.pads
+        self._first_pad = self.size - read.pads
         self._slots = {} if sources is None else {source: np.flatnonzero(sources == source) for source in windows}
 
     def take(self, start: int, stop: int) -> Chunk:
         ids = self._ids[start:stop].copy()
         columns = self._decode(start, stop)
         if self._stream.with_ids:
-            sources = holder(self._stream.edges, ids)
+            sources = interval_of(self._stream.edges, ids)
             columns["__id__"] = ids - self._stream.edges[sources]
             columns["__pad__"] = np.arange(start, stop) >= self._first_pad
             if self._stream.mixed:
@@ -63,8 +65,8 @@ class Fetcher:
 
     def __init__(self, stream: Stream, scope: Scope, *, keep_files: bool = False) -> None:
         self._stream, self._scope, self._keep_files = stream, scope, keep_files
-        self._pool = Pool(scope, max(catalog.data.concurrency for catalog in stream.catalogs))
-        self._sealing = self._pool if self._pool.size <= SEALING_THREADS else Pool(scope, SEALING_THREADS)
+        self._pool = ThreadPool(scope, max(catalog.data.concurrency for catalog in stream.catalogs))
+        self._sealing = self._pool if self._pool.size <= SEALING_THREADS else ThreadPool(scope, SEALING_THREADS)
         self._sources: dict[int, tuple[BlockFinder, Reader]] = {}
         self._stores: list[Store] = []
 
@@ -72,16 +74,16 @@ class Fetcher:
         """Requests, bytes and retries so far."""
         return sum((Counter(store.counters()) for store in list(self._stores)), Counter())
 
-    def load(self, visit: Visit) -> Loaded:
-        owners = holder(self._stream.edges, visit.blocks.firsts)
+    def load(self, read: WindowRead) -> LoadedWindow:
+        owners = interval_of(self._stream.edges, read.blocks.firsts)
         blocks: dict[int, list[Block]] = {}
         places = np.empty(len(owners), np.int64)
         for source in np.unique(owners).tolist():
-            own: Spans = visit.blocks.pick(owners == source)
+            own: RecordRanges = read.blocks.pick(owners == source)
             finder = self._open(source)[0]
             blocks[source], places[owners == source] = finder.find(own.firsts - self._stream.edges[source], own.counts)
-        order = ranges(places, visit.blocks.counts)[visit.order]
-        sources = np.repeat(owners, visit.blocks.counts)[visit.order] if len(blocks) > 1 else None
+        order = ranges(places, read.blocks.counts)[read.order]
+        sources = np.repeat(owners, read.blocks.counts)[read.order] if len(blocks) > 1 else None
         room = self._stream.arena.room()
         windows = {
             source: self._open(source)[1].window(
@@ -93,7 +95,7 @@ class Fetcher:
         self._pool.run_all(jobs, self._requests_at_once(blocks))
         for window in windows.values():
             window.seal(self._sealing.run_all)
-        return Loaded(self._stream, visit, windows, sources)
+        return LoadedWindow(self._stream, read, windows, sources)
 
     def _requests_at_once(self, blocks: dict[int, list[Block]]) -> int:
         """A block on its way is held twice, outside the window. So few enough go at once to fill a quarter of one."""

@@ -9,33 +9,33 @@ from functools import partial
 
 import numpy as np
 
-from shardstream.order.plan import Plan, Visit
-from shardstream.reading.columns import Chunk
-from shardstream.reading.fetching import Fetcher, Loaded
-from shardstream.reading.scope import Pool, Scope
+from shardstream.order.plan import EpochPlan, WindowRead
+from shardstream.reading.chunks import Chunk
+from shardstream.reading.fetching import Fetcher, LoadedWindow
 from shardstream.reading.stream import Stream
+from shardstream.runtime.threads import Scope, ThreadPool
 
 CHUNK_BYTES = 4 * 2**20  # records are decoded this much at a time, so that small batches cost no call each
 DECODING_THREADS = 2
 LARGE_RECORD_BYTES = 2**15  # decoding these is copying, which one thread does as fast as two, with half the heap
 
 
-class Lane:
+class LaneReader:
     """The chunks of one consumer, from the plan's position on. Reading starts at once, and ends with `scope`.
 
     At most two windows are in memory. `ahead` chunks wait decoded, each of at least one batch.
     """
 
-    def __init__(self, stream: Stream, plan: Plan, rank: int, worker: int, scope: Scope, ahead: int = 2) -> None:
+    def __init__(self, stream: Stream, plan: EpochPlan, rank: int, worker: int, scope: Scope, ahead: int = 2) -> None:
         self._plan, self._scope = plan, scope
         self._chunk_bytes = min(CHUNK_BYTES, stream.settings.window_bytes // 16)
-        self._visits = plan.visits(rank, worker)
+        self._reads = plan.reads(rank, worker)
         # First to start and last to end: glibc then gives each pass's decoders the heaps that the last pass's had,
         # instead of filling another with freed batches.
         scope.after_close((outer := Scope(scope.timeout)).close)
-        records, _, size = np.sum([extent.segments.sum(axis=0) for extent in stream.extents], axis=0).tolist()
-        self._decoding = Pool(outer, 1 if size >= records * LARGE_RECORD_BYTES else DECODING_THREADS, eager=True)
-        self._fetcher, self._loading = Fetcher(stream, scope, keep_files=True), Pool(scope, 1)
+        records, _, size = np.sum([layout.segments.sum(axis=0) for layout in stream.layouts], axis=0).tolist()
+        self._decoding = ThreadPool(outer, 1 if size >= records * LARGE_RECORD_BYTES else DECODING_THREADS, eager=True)
+        self._fetcher, self._loading = Fetcher(stream, scope, keep_files=True), ThreadPool(scope, 1)
         self._futures = scope.background(self._schedule(), ahead)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -65,11 +65,11 @@ class Lane:
             while recent:  # this window must be gone before the one after next is fetched
                 self._scope.result(recent.popleft())
 
-    def _load_next(self) -> tuple[Loaded, int] | None:
-        visit = next(self._visits, None)
-        return None if visit is None else (self._fetcher.load(visit), self._chunk_records(visit))
+    def _load_next(self) -> tuple[LoadedWindow, int] | None:
+        read = next(self._reads, None)
+        return None if read is None else (self._fetcher.load(read), self._chunk_records(read))
 
-    def _chunk_records(self, visit: Visit) -> int:
-        blocks, batch_size = visit.blocks, self._plan.position.topology.batch_size
+    def _chunk_records(self, read: WindowRead) -> int:
+        blocks, batch_size = read.blocks, self._plan.position.topology.batch_size
         record_bytes = (blocks.counts * self._plan.grid.record_bytes[blocks.segments]).sum() / blocks.counts.sum()
         return max(1, int(self._chunk_bytes / record_bytes) // batch_size) * batch_size

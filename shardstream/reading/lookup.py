@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from shardstream.order.arrays import bounds, cut, holder
-from shardstream.order.plan import Visit
-from shardstream.order.runs import Spans
+from shardstream.order.arrays import bounds, cut, interval_of
+from shardstream.order.plan import WindowRead
+from shardstream.order.runs import RecordRanges
 from shardstream.order.settings import record_bytes
-from shardstream.reading.columns import Chunk, join
+from shardstream.reading.chunks import Chunk, join
 from shardstream.reading.fetching import Fetcher
-from shardstream.reading.scope import Scope
 from shardstream.reading.stream import Stream
+from shardstream.runtime.threads import Scope
 
 
 class Lookup:
@@ -26,7 +26,7 @@ class Lookup:
 
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
-        self._segments = np.concatenate([extent.segments for extent in stream.extents])
+        self._segments = np.concatenate([layout.segments for layout in stream.layouts])
         self._edges = bounds(self._segments[:, 0])
         self._by_process: dict[int, tuple[Scope, Fetcher, threading.Lock]] = {}
 
@@ -37,18 +37,18 @@ class Lookup:
         """The records `ids`, of which there is at least one, in that order. Each unit is read once."""
         wanted = np.asarray(ids, np.int64)
         distinct, firsts, back = np.unique(wanted, return_index=True, return_inverse=True)
-        segment = holder(self._edges, distinct)
+        segment = interval_of(self._edges, distinct)
         table = self._segments[segment]
         units = distinct - (distinct - self._edges[segment]) % table[:, 1]
         unit_bytes = np.minimum(table[:, 1], table[:, 0]) * record_bytes(table)
         cuts = cut(unit_bytes * (np.diff(units, prepend=-1) != 0), self.stream.settings.window_bytes)
-        spans = Spans(distinct, np.ones_like(distinct), segment)
+        spans = RecordRanges(distinct, np.ones_like(distinct), segment)
         _, fetcher, lock = self._own()
         parts = []
         with lock:
             for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
-                visit = Visit(spans.pick(slice(start, stop)), np.arange(stop - start), 0)
-                parts.append(fetcher.load(visit).take(0, stop - start).columns)
+                read = WindowRead(spans.pick(slice(start, stop)), np.arange(stop - start), 0)
+                parts.append(fetcher.load(read).take(0, stop - start).columns)
         columns = join(parts, back)
         repeats = np.setdiff1d(np.arange(len(wanted)), firsts).tolist()
         for values in columns.values():

@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import RESERVED_NAMES, Schema, pick
+from shardstream.datasets.mix import Mix
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Selection, get_format
-from shardstream.formats.memory import Arena
+from shardstream.formats.catalog import Catalog
 from shardstream.manifest import Manifest, digest
-from shardstream.order.arrays import bounds, holder
+from shardstream.order.arrays import bounds, interval_of
 from shardstream.order.checkpoint import Checkpoints
 from shardstream.order.dealing import rank_records
-from shardstream.order.plan import Plan
-from shardstream.order.settings import Extent, Position, Settings, Shuffle, Topology, whole_number
-from shardstream.reading.mix import Mix
-from shardstream.reading.opening import open_catalog
-from shardstream.schema import RESERVED_NAMES, Schema, pick
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import OrderSettings, Position, Shuffle, SourceLayout, Topology
+from shardstream.runtime.arguments import whole_number
+from shardstream.runtime.memory import Arena
 
 # An open Parquet column holds a page and a dictionary. The order keeps fewer wide row groups open on that account, so
 # this figure is part of it, and cannot change.
@@ -30,7 +31,7 @@ _STREAMED_COLUMN_BYTES = 2 * 2**20
 MAX_DRAWN_SEGMENTS = 2**22
 
 
-def make_settings(*, shuffle: bool | Shuffle | None, seed: int, drop_last: bool, even: bool) -> Settings:
+def make_settings(*, shuffle: bool | Shuffle | None, seed: int, drop_last: bool, even: bool) -> OrderSettings:
     """Check the arguments that shape the order."""
     if not isinstance(shuffle, (bool, np.bool_, Shuffle, type(None))):
         raise UsageError(f"shuffle must be True, False or Shuffle(buffer_bytes=...), not {shuffle!r}.")
@@ -39,12 +40,12 @@ def make_settings(*, shuffle: bool | Shuffle | None, seed: int, drop_last: bool,
             "drop_last=True evens the ranks by dropping records, and even=False keeps every record. Choose one."
         )
     how = shuffle if isinstance(shuffle, Shuffle) else Shuffle() if shuffle else None
-    return Settings(how, whole_number("seed", seed, None), bool(drop_last), bool(even))
+    return OrderSettings(how, whole_number("seed", seed, None), bool(drop_last), bool(even))
 
 
-def extent_of(manifest: Manifest, quota: int) -> Extent:
+def layout_of(manifest: Manifest, quota: int) -> SourceLayout:
     columns = len(manifest.schema) if manifest.format == "parquet" else 0
-    return Extent(manifest.segments, quota, columns * _STREAMED_COLUMN_BYTES)
+    return SourceLayout(manifest.segments, quota, columns * _STREAMED_COLUMN_BYTES)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +55,7 @@ class Stream:
     catalogs: tuple[Catalog, ...]
     schemas: tuple[Schema, ...]  # for each catalog; they differ only in how columns are stored
     quotas: tuple[int, ...]
-    settings: Settings
+    settings: OrderSettings
     with_ids: bool = False
     mixed: bool = False
 
@@ -62,7 +63,7 @@ class Stream:
     def open(
         cls,
         source: Any,
-        settings: Settings,
+        settings: OrderSettings,
         *,
         columns: Selection = None,
         with_ids: bool = False,
@@ -114,8 +115,8 @@ class Stream:
         return Arena(self.settings.window_bytes)
 
     @cached_property
-    def extents(self) -> list[Extent]:
-        return [extent_of(catalog.manifest, quota) for catalog, quota in zip(self.catalogs, self.quotas, strict=True)]
+    def layouts(self) -> list[SourceLayout]:
+        return [layout_of(catalog.manifest, quota) for catalog, quota in zip(self.catalogs, self.quotas, strict=True)]
 
     @cached_property
     def fetched_record_bytes(self) -> list[float]:
@@ -132,9 +133,9 @@ class Stream:
     def checkpoints(self) -> Checkpoints:
         manifests = [catalog.manifest for catalog in self.catalogs]
         if len(manifests) == 1:
-            return Checkpoints(self.extents, self.settings, manifests[0].fingerprint, manifests[0].version)
+            return Checkpoints(self.layouts, self.settings, manifests[0].fingerprint, manifests[0].version)
         fingerprint = digest(json.dumps([manifest.fingerprint for manifest in manifests]).encode())
-        return Checkpoints(self.extents, self.settings, fingerprint, None)
+        return Checkpoints(self.layouts, self.settings, fingerprint, None)
 
     def rank_records(self, rank: int, topology: Topology) -> int:
         """What one rank yields in a whole epoch. Raises if `drop_last` would leave no batch."""
@@ -146,15 +147,15 @@ class Stream:
             )
         return records
 
-    def plan(self, position: Position) -> Plan:
+    def plan(self, position: Position) -> EpochPlan:
         self.rank_records(0, position.topology)
-        return Plan(self.extents, self.settings, position)
+        return EpochPlan(self.layouts, self.settings, position)
 
     def name_record(self, order_id: int) -> str:
         """Where a record lies, for an error."""
-        source = int(holder(self.edges, order_id))
+        source = int(interval_of(self.edges, order_id))
         catalog, number = self.catalogs[source], int(order_id - self.edges[source])
-        shard = int(holder(catalog.manifest.starts, number))
+        shard = int(interval_of(catalog.manifest.starts, number))
         place = catalog.data.locate(catalog.manifest.shard(shard).path)
         return f"record {number} (number {number - catalog.manifest.starts[shard]} in {place})"
 

@@ -58,7 +58,7 @@ class Backend(Protocol):
     def delete(self, paths: Sequence[str]) -> None: ...
 
 
-class Scope:
+class RequestTracker:
     """The counters and the requests in flight of one Store in one process. A forked child starts afresh."""
 
     def __init__(self) -> None:
@@ -105,7 +105,7 @@ class Scope:
             future.cancel()
 
 
-_SCOPES: weakref.WeakSet[Scope] = weakref.WeakSet()
+_SCOPES: weakref.WeakSet[RequestTracker] = weakref.WeakSet()
 
 
 def _reset_scopes() -> None:

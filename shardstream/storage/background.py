@@ -27,7 +27,7 @@ _EXIT_SECONDS = 2.0
 
 
 @dataclass(eq=False)
-class Lease:
+class CachedClient:
     """A client, or the making of one, and how many calls are using it."""
 
     key: Any
@@ -39,11 +39,11 @@ class Lease:
         return self.client.result() if usable else None
 
 
-class Background:
+class RequestLoop:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.loop.set_exception_handler(lambda *_: None)  # its reports would quote signed URLs; callers get the errors
-        self._leases: list[Lease] = []  # most recently used first; touched only on the loop
+        self._leases: list[CachedClient] = []  # most recently used first; touched only on the loop
         self._closing: set[asyncio.Task[None]] = set()
         self._stopped = False
         threading.Thread(target=self.loop.run_forever, name="shardstream-requests", daemon=True).start()
@@ -56,13 +56,13 @@ class Background:
         refused.cancel()
         return refused
 
-    def lease(self, key: Any, connect: Callable[[], Coroutine[Any, Any, Client]]) -> Lease:
+    def lease(self, key: Any, connect: Callable[[], Coroutine[Any, Any, Client]]) -> CachedClient:
         """The client for `key`, made if need be. The caller takes one from `users` when it is done."""
         lease = next((lease for lease in self._leases if lease.key == key), None)
         if lease is not None:
             self._leases.remove(lease)
         if lease is None or (lease.client.done() and lease.ready() is None):
-            lease = Lease(key, self.loop.create_task(connect()))
+            lease = CachedClient(key, self.loop.create_task(connect()))
         self._leases.insert(0, lease)
         lease.users += 1
         for old in self._leases[_CLIENTS_KEPT:]:
@@ -95,14 +95,14 @@ class Background:
 
 
 _lock = threading.Lock()
-_current: Background | None = None
+_current: RequestLoop | None = None
 
 
-def background() -> Background:
+def background() -> RequestLoop:
     global _current
     with _lock:
         if _current is None:
-            _current = Background()
+            _current = RequestLoop()
         return _current
 
 

@@ -6,7 +6,7 @@ from shardstream.errors import AccessError, NotFoundError, ShardstreamError, Sto
 from shardstream.storage.locations import WEB, Location
 
 
-class Refusal(Exception):
+class ErrorReply(Exception):
     """The server answered with an error status. `code` is S3's name for it, which other clients borrow."""
 
     def __init__(self, status: int, code: str = "", message: str = "") -> None:
@@ -53,8 +53,8 @@ def _kinds(error: BaseException) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
-def is_passing(error: BaseException) -> bool:
-    if isinstance(error, Refusal):
+def is_transient(error: BaseException) -> bool:
+    if isinstance(error, ErrorReply):
         if error.code in _PASSING_CODES + _GARBLED_CODES or error.status in _PASSING_STATUS:
             return True
         return error.status >= 500 and error.status not in _LASTING_STATUS
@@ -71,14 +71,14 @@ def is_unreachable(error: BaseException) -> bool:
 
 def is_absent(error: BaseException) -> bool:
     """Whether the object is missing, in a bucket that is not."""
-    if isinstance(error, Refusal):
+    if isinstance(error, ErrorReply):
         return error.status in (404, 410) and error.code != "NoSuchBucket"
     return isinstance(error, FileNotFoundError)
 
 
 def explain(error: BaseException, cause: str, where: Location, action: str, attempts: int) -> ShardstreamError:
     """The error for users. `cause` is the text of `error` without secrets."""
-    status, code = (error.status, error.code) if isinstance(error, Refusal) else (0, "")
+    status, code = (error.status, error.code) if isinstance(error, ErrorReply) else (0, "")
     place = where.url
     advice = _LOGIN_ADVICE.get("web" if where.scheme in WEB else where.scheme, _LOGIN_ADVICE[""]).format(action=action)
     if code == "NoSuchBucket":
@@ -100,7 +100,7 @@ def explain(error: BaseException, cause: str, where: Location, action: str, atte
             f"{place}: this store has no create-only writes ({cause}). Set the storage option conditional_writes to "
             "false, and run one build at a time from one machine."
         )
-    if is_passing(error):
+    if is_transient(error):
         return StoreError(
             f"{place}: cannot {action} it after {attempts} tries ({cause}). Check the address, the network and the "
             "store's status, or raise the storage options max_attempts and request_timeout."

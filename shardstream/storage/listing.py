@@ -28,7 +28,7 @@ _FIRST_SURROGATE = 0xD800
 _key = itemgetter(0)
 
 
-class Span(NamedTuple):
+class KeyRange(NamedTuple):
     """The keys above `after` ("" for all) up to and including `until` (None for all)."""
 
     after: str = ""
@@ -43,7 +43,7 @@ class Page(NamedTuple):
 
 
 @dataclass
-class _Trail:
+class _KeyDensity:
     """The keys that lead up to a range, as a measure of how densely keys lie."""
 
     first: str = ""
@@ -53,7 +53,7 @@ class _Trail:
 
 
 class Listing:
-    def __init__(self, fetch: Callable[[Span, str | None], Awaitable[Page]], prefix: str, max_ranges: int) -> None:
+    def __init__(self, fetch: Callable[[KeyRange, str | None], Awaitable[Page]], prefix: str, max_ranges: int) -> None:
         self._fetch = fetch
         self._prefix = prefix
         self._max_ranges = min(max_ranges, _MAX_RANGES)
@@ -64,7 +64,7 @@ class Listing:
         self._ordered = True  # some stores page through keys in no order, and cannot be cut
 
     async def run(self) -> None:
-        self._start(Span(), _Trail())
+        self._start(KeyRange(), _KeyDensity())
         try:
             while self._running:
                 self._running.remove(task := await self._ended.get())
@@ -79,11 +79,11 @@ class Listing:
         rows = (row for _ in range(len(self._pages)) for row in json.loads(self._pages.pop()[1]))
         return rows if self._ordered else iter(sorted(rows))
 
-    def _start(self, span: Span, trail: _Trail) -> None:
+    def _start(self, span: KeyRange, trail: _KeyDensity) -> None:
         self._running.add(task := asyncio.create_task(self._read(span, trail)))
         task.add_done_callback(self._ended.put_nowait)
 
-    async def _read(self, span: Span, trail: _Trail) -> None:
+    async def _read(self, span: KeyRange, trail: _KeyDensity) -> None:
         token, reached = None, ""
         while True:
             page = await self._fetch(span, token)
@@ -99,12 +99,12 @@ class Listing:
                 return
             if kept and self._ordered and (cuts := self._cut(kept, span, trail)):
                 for after, until in pairwise(cuts):
-                    self._start(Span(after, until), _Trail(alphabet=trail.alphabet))
-                self._start(Span(cuts[-1], span.until), _Trail(trail.first, trail.count, trail.alphabet))
-                span, token, reached = Span(reached, cuts[0]), None, ""
-                trail = _Trail(alphabet=trail.alphabet)
+                    self._start(KeyRange(after, until), _KeyDensity(alphabet=trail.alphabet))
+                self._start(KeyRange(cuts[-1], span.until), _KeyDensity(trail.first, trail.count, trail.alphabet))
+                span, token, reached = KeyRange(reached, cuts[0]), None, ""
+                trail = _KeyDensity(alphabet=trail.alphabet)
 
-    def _cut(self, rows: list[Row], span: Span, trail: _Trail) -> list[str]:
+    def _cut(self, rows: list[Row], span: KeyRange, trail: _KeyDensity) -> list[str]:
         last = rows[-1][0]
         if trail.uncut >= _PAGES_A_RANGE:  # it is denser than the keys before it, so measure afresh
             trail.first, trail.count, trail.uncut = "", 0, 0
@@ -125,7 +125,7 @@ def _shared_length(first: str, second: str) -> int:
     return next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
-def _guesses(trail: _Trail, last: str, fixed: int, keys_apart: int) -> Iterator[str]:
+def _guesses(trail: _KeyDensity, last: str, fixed: int, keys_apart: int) -> Iterator[str]:
     """Ascending keys above `last`: count on from it like an odometer, ever faster, from the place that has moved."""
     place = min(_shared_length(trail.first, last), len(last) - 1)
     if not last[place].isascii():  # too many characters to learn an alphabet, so carry on at the same pace

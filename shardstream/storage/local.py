@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import ClassVar
 
 from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
-from shardstream.storage.backend import Entry, Scope, changed, refuse_growth, too_long, too_short
-from shardstream.storage.settings import Settings
+from shardstream.storage.backend import Entry, RequestTracker, changed, refuse_growth, too_long, too_short
+from shardstream.storage.settings import RequestSettings
 
 _MAX_KEPT_OPEN = 64  # in the whole process
 _WRITE_BACK_BYTES = 4 * 2**20
@@ -46,7 +46,7 @@ def _entry(path: str, status: os.stat_result) -> Entry:
 
 
 class LocalBackend:
-    def __init__(self, root: str, settings: Settings, scope: Scope) -> None:
+    def __init__(self, root: str, settings: RequestSettings, scope: RequestTracker) -> None:
         self._root = root
         self._settings = settings
         self._scope = scope
@@ -150,17 +150,17 @@ class LocalBackend:
             raise _explain(error, self._place(path), "read") from error
         self._scope.count(requests=1, received=done)
 
-    def _kept_open(self, path: str) -> _File:
+    def _kept_open(self, path: str) -> _OpenFile:
         """Opening a file for each block would cost three more system calls, and each hands the GIL over."""
         self._scope.check()
         kept, key = self._scope.open_files, (path, self._scope.sizes.get(path))
         if kept is None:
-            return _File(*self._open(path))
+            return _OpenFile(*self._open(path))
         if (file := kept.get(key)) is None:
-            if len(_File.alive) >= _MAX_KEPT_OPEN:
+            if len(_OpenFile.alive) >= _MAX_KEPT_OPEN:
                 kept.clear()
-            file = _File(*self._open(path))
-            if len(_File.alive) <= _MAX_KEPT_OPEN:
+            file = _OpenFile(*self._open(path))
+            if len(_OpenFile.alive) <= _MAX_KEPT_OPEN:
                 kept[key] = file
         return file
 
@@ -188,10 +188,10 @@ class LocalBackend:
         finally:
             upload.abort()
 
-    def upload(self, path: str) -> _Upload:
+    def upload(self, path: str) -> _LocalUpload:
         self._scope.check()
         self._scope.count(requests=1)
-        return _Upload(self._place(path))
+        return _LocalUpload(self._place(path))
 
     def delete(self, paths: Sequence[str]) -> None:
         root = os.path.realpath(self._root)
@@ -221,10 +221,10 @@ def _is_private(path: str) -> bool:
     return name.startswith(".") or name == "lost+found"
 
 
-class _File:
+class _OpenFile:
     """A descriptor that is closed once no cache and no read holds it."""
 
-    alive: ClassVar[weakref.WeakSet[_File]] = weakref.WeakSet()
+    alive: ClassVar[weakref.WeakSet[_OpenFile]] = weakref.WeakSet()
 
     def __init__(self, descriptor: int, size: int) -> None:
         self.descriptor, self.size = descriptor, size
@@ -255,7 +255,7 @@ class _Opened:
             raise _explain(error, self._place, "read") from error
 
 
-class _Upload:
+class _LocalUpload:
     def __init__(self, place: str) -> None:
         self._place = place
         self._folder, name = os.path.split(place)

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 from shardstream.errors import ShardstreamError
 from shardstream.storage import faults
-from shardstream.storage.backend import Scope
+from shardstream.storage.backend import RequestTracker
 from shardstream.storage.locations import Location, redact
-from shardstream.storage.settings import Settings
+from shardstream.storage.settings import RequestSettings
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ _FREE_HEDGES, _HEDGE_SHARE = 8, 0.1  # a store that is slow for everyone must no
 _jitter = random.SystemRandom()  # differs between forked workers, and leaves the user's seeded generator alone
 
 
-class Progress:
+class RequestProgress:
     """How far one try has come."""
 
     __slots__ = ("_mark", "received", "since")
@@ -41,13 +41,13 @@ class Progress:
             self.since, self._mark = monotonic(), self.received
 
 
-Request = Callable[[Progress], Coroutine[Any, Any, T]]
+Request = Callable[[RequestProgress], Coroutine[Any, Any, T]]
 
 
 class Policy:
     """Runs one store's requests. It belongs to one event loop."""
 
-    def __init__(self, settings: Settings, options: Mapping[str, Any], scope: Scope) -> None:
+    def __init__(self, settings: RequestSettings, options: Mapping[str, Any], scope: RequestTracker) -> None:
         self._settings = settings
         self._options = options
         self._scope = scope
@@ -80,20 +80,22 @@ class Policy:
         raise failure  # out here, so that the library's error, which may quote a signed URL, is not its context
 
     def describe(self, error: BaseException) -> str:
-        text = str(error) if isinstance(error, faults.Refusal | faults.BadReply) else f"{type(error).__name__}: {error}"
+        text = (
+            str(error) if isinstance(error, faults.ErrorReply | faults.BadReply) else f"{type(error).__name__}: {error}"
+        )
         text = " ".join(redact(text, self._options).split())
         return "".join(char if char.isprintable() else "?" for char in text[:300]).rstrip(".: ")
 
     def _may_retry(self, error: Exception, attempts: int) -> bool:
         if not self._answered and faults.is_unreachable(error) and attempts >= _UNREACHABLE_ATTEMPTS:
             return False
-        return attempts < self._settings.max_attempts and faults.is_passing(error)
+        return attempts < self._settings.max_attempts and faults.is_transient(error)
 
     async def _race(self, request: Request[T], timeout: float, may_hedge: bool) -> T:
-        tries: dict[asyncio.Task[T], Progress] = {}
+        tries: dict[asyncio.Task[T], RequestProgress] = {}
 
         def send() -> None:
-            progress = Progress()
+            progress = RequestProgress()
             tries[asyncio.create_task(request(progress))] = progress
 
         send()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shardstream.storage.backend import too_long, too_short
 from shardstream.storage.faults import BadReply
 from shardstream.storage.locations import Location
-from shardstream.storage.policy import Progress
+from shardstream.storage.policy import RequestProgress
 
 MAX_SKIPPED_BYTES = 2**26  # read and dropped to reach a range, when a server ignores Range
 
@@ -26,7 +26,7 @@ class Reply(NamedTuple):
     read: Callable[[], Awaitable[bytes]]  # the next piece, or b"" at the end
     close: Callable[[], object]
 
-    def extent(self) -> tuple[int, int | None]:
+    def layout(self) -> tuple[int, int | None]:
         """Where in the object the body starts, and the object's size if the reply tells."""
         if self.status != 206 and "content-range" not in self.headers:
             length = self.headers.get("content-length", "")
@@ -46,10 +46,10 @@ def range_header(start: int, end: int | None) -> str:
 
 
 async def receive(
-    reply: Reply, where: Location, start: int, end: int | None, limit: int | None, progress: Progress
+    reply: Reply, where: Location, start: int, end: int | None, limit: int | None, progress: RequestProgress
 ) -> list[bytes]:
     """Exactly the bytes [start, end) of the object, in pieces."""
-    at, size = reply.extent()
+    at, size = reply.layout()
     if size is not None:
         if end is not None and end > size:
             raise too_short(where.url, size, end)
@@ -80,9 +80,9 @@ async def receive(
     return pieces
 
 
-async def measure(reply: Reply, progress: Progress) -> int:
+async def measure(reply: Reply, progress: RequestProgress) -> int:
     """The object's size, from a reply to a request for its first byte, or for all of it."""
-    _, size = reply.extent()
+    _, size = reply.layout()
     if size is None or reply.status == 206:  # reading a short body to its end keeps the connection
         while piece := await reply.read():
             progress.advance(len(piece) if size is None else 0)

@@ -18,14 +18,22 @@ from shardstream.errors import (
     UsageError,
 )
 from shardstream.storage import clients, faults
-from shardstream.storage.backend import CHECK_ATTEMPTS, CancelledError, Entry, Scope, changed, refuse_growth, too_short
-from shardstream.storage.background import Background, background
+from shardstream.storage.backend import (
+    CHECK_ATTEMPTS,
+    CancelledError,
+    Entry,
+    RequestTracker,
+    changed,
+    refuse_growth,
+    too_short,
+)
+from shardstream.storage.background import RequestLoop, background
 from shardstream.storage.clients import Client, Parts
-from shardstream.storage.listing import Listing, Page, Span
+from shardstream.storage.listing import KeyRange, Listing, Page
 from shardstream.storage.locations import WEB, Location
-from shardstream.storage.policy import Policy, Progress
+from shardstream.storage.policy import Policy, RequestProgress
 from shardstream.storage.ranges import receive
-from shardstream.storage.settings import Settings, client_options, url_secrets
+from shardstream.storage.settings import RequestSettings, client_options, url_secrets
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -38,7 +46,9 @@ _ABORT_SECONDS = 5.0
 
 
 class RemoteBackend:
-    def __init__(self, root: Location, options: Mapping[str, Any], settings: Settings, scope: Scope) -> None:
+    def __init__(
+        self, root: Location, options: Mapping[str, Any], settings: RequestSettings, scope: RequestTracker
+    ) -> None:
         login, self._query = url_secrets(options, root.host)
         self._root = root._replace(login=login)
         self._options = options
@@ -46,7 +56,7 @@ class RemoteBackend:
         self._scope = scope
         shared = root.scheme in ("gs", "s3", *WEB)  # one client serves every bucket or host
         self._client_key = (root.scheme, None if shared else (root.host, login), client_options(options, root.scheme))
-        self._policy: tuple[Background, Policy] | None = None
+        self._policy: tuple[RequestLoop, Policy] | None = None
         self._last_seen: str | None = None
 
     def _where(self, path: str) -> Location:
@@ -72,7 +82,7 @@ class RemoteBackend:
     def _call(self, work: Work[T]) -> T:
         return self.wait(self.start(work))
 
-    async def _with_client(self, runner: Background, work: Work[T]) -> T:
+    async def _with_client(self, runner: RequestLoop, work: Work[T]) -> T:
         if self._policy is None or self._policy[0] is not runner:
             self._policy = runner, Policy(self._settings, self._options, self._scope)
         policy = self._policy[1]
@@ -129,7 +139,7 @@ class RemoteBackend:
         prefix = lead + folder + stem
 
         async def work(client: Client, policy: Policy) -> Listing:
-            def fetch(span: Span, token: str | None) -> Awaitable[Page]:
+            def fetch(span: KeyRange, token: str | None) -> Awaitable[Page]:
                 return policy.run(lambda _: client.page(where, prefix, depth == 1, span, token), where, "list")
 
             listing = Listing(fetch, prefix, self._settings.max_requests)
@@ -206,7 +216,7 @@ class RemoteBackend:
         async def put(client: Client) -> bool:
             try:
                 await client.put(where, data, self._settings.conditional_writes)
-            except faults.Refusal as refusal:
+            except faults.ErrorReply as refusal:
                 if refusal.status != 412:
                     raise
                 return False
@@ -214,8 +224,8 @@ class RemoteBackend:
 
         return self._call(lambda client, policy: policy.run(lambda _: put(client), where, "create", sending=len(data)))
 
-    def upload(self, path: str) -> _Upload:
-        return _Upload(self, self._writable(path))
+    def upload(self, path: str) -> _RemoteUpload:
+        return _RemoteUpload(self, self._writable(path))
 
     def delete(self, paths: Sequence[str]) -> None:
         def remove(client: Client, policy: Policy, where: Location) -> Awaitable[None]:
@@ -242,15 +252,15 @@ async def _fetch(
     limit: int | None,
     size: int | None = None,
 ) -> list[bytes]:
-    async def request(progress: Progress) -> list[bytes] | None:
+    async def request(progress: RequestProgress) -> list[bytes] | None:
         try:
             reply = await client.get(where, start, end)
-        except faults.Refusal as refusal:
+        except faults.ErrorReply as refusal:
             if refusal.status == 416:  # the object ends at or before `start`
                 return None
             raise
         try:
-            refuse_growth(where.url, reply.extent()[1], size)
+            refuse_growth(where.url, reply.layout()[1], size)
             return await receive(reply, where, start, end, limit, progress)
         finally:
             reply.close()
@@ -261,7 +271,7 @@ async def _fetch(
     return pieces or []
 
 
-class _Upload:
+class _RemoteUpload:
     """A small object goes in one request. A large one goes in parts, each sent while the next fills."""
 
     def __init__(self, backend: RemoteBackend, where: Location) -> None:

@@ -14,7 +14,7 @@ _URL_SECRETS = "url_secrets"
 
 
 @dataclass(frozen=True)
-class Settings:
+class RequestSettings:
     request_timeout: float = 30.0  # seconds that one try may go without bringing another 256 KB
     max_attempts: int = 10
     retry_deadline: float = 300.0  # seconds after which no further try starts
@@ -24,7 +24,7 @@ class Settings:
     conditional_writes: bool = True  # False for a store that refuses create-only writes
 
     @classmethod
-    def of(cls, options: Mapping[str, Any]) -> Settings:
+    def of(cls, options: Mapping[str, Any]) -> RequestSettings:
         chosen: dict[str, Any] = {}
         for field in fields(cls):
             if field.name not in options:
@@ -62,7 +62,7 @@ def url_secrets(options: Mapping[str, Any], host: str) -> tuple[str, str | Mappi
 
 def client_options(options: Mapping[str, Any], scheme: str) -> dict[str, Any]:
     """Options under a protocol's name are for it alone, so that one job can read one store and write another."""
-    ours = {_URL_SECRETS, *(field.name for field in fields(Settings)), "gs", "s3", "http", "https", scheme}
+    ours = {_URL_SECRETS, *(field.name for field in fields(RequestSettings)), "gs", "s3", "http", "https", scheme}
     own = options.get(scheme, {})
     if not isinstance(own, Mapping):
         raise UsageError(f'the storage option {scheme} holds the options for {scheme}://. Write it as {{"name": ...}}.')

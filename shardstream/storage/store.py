@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
 from shardstream.errors import DamagedError, UsageError
-from shardstream.storage.backend import CHECK_ATTEMPTS, Backend, Entry, Scope, too_long
+from shardstream.storage.backend import CHECK_ATTEMPTS, Backend, Entry, RequestTracker, too_long
 from shardstream.storage.local import LocalBackend
 from shardstream.storage.locations import WEB, parse
-from shardstream.storage.settings import Settings, with_url_secrets
+from shardstream.storage.settings import RequestSettings, with_url_secrets
 from shardstream.storage.streams import RangeReader, Sink
 
 T = TypeVar("T")
@@ -34,13 +34,13 @@ class Store:
     def __init__(self, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None) -> None:
         location = parse(url)
         self.options: Mapping[str, Any] = with_url_secrets(options, location.host, location.login, location.query)
-        settings = Settings.of(self.options)
+        settings = RequestSettings.of(self.options)
         self._root = location._replace(login="", query="")
         self.url = self._root.url
         self.is_local = not location.scheme
         self.is_web = location.scheme in WEB  # read-only, and cannot be listed
         self.concurrency = _LOCAL_THREADS if self.is_local else settings.max_requests
-        self._scope = Scope()
+        self._scope = RequestTracker()
         self._backend: Backend
         if self.is_local:
             self._backend = LocalBackend(self.url, settings, self._scope)

@@ -15,14 +15,15 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from shardstream.errors import CheckpointError, UsageError
 from shardstream.formats import Selection
-from shardstream.order.settings import Position, Shuffle, Topology, whole_number
-from shardstream.reading.lane import Lane
-from shardstream.reading.scope import Scope
+from shardstream.order.settings import Position, Shuffle, Topology
+from shardstream.reading.lane import LaneReader
 from shardstream.reading.stream import Stream, make_settings
-from shardstream.training.board import Board, Pass
+from shardstream.runtime.arguments import whole_number
+from shardstream.runtime.threads import Scope
+from shardstream.training.batching import BatchMaker
 from shardstream.training.collate import Collate
-from shardstream.training.feed import Feed
 from shardstream.training.rank import Rank, find_rank, given_rank, refuse_accelerate
+from shardstream.training.shared_state import Pass, SharedEpochState
 
 
 class ShardedIterableDataset(IterableDataset[Any]):
@@ -71,7 +72,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
         self._stream = Stream.open(
             source, settings, columns=columns, with_ids=with_ids, version=version, storage_options=storage_options
         )
-        self._board = Board()
+        self._board = SharedEpochState()
         self._loaded: Position | None = None  # from a checkpoint, until a pass has begun from it
         self._progress: _Progress | None = None  # of the pass that this process itself is reading
         self._restored: _Progress | None = None  # in a StatefulDataLoader's worker, where its next pass starts
@@ -139,7 +140,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
         self._stream.rank_records(rank, topology)
         begun = _Progress(self._board.begin().on(topology))
         self._progress, self._restored = self._restored or begun, None
-        return _read(Feed(self._stream, self.transform), self._progress, rank, worker)
+        return _read(BatchMaker(self._stream, self.transform), self._progress, rank, worker)
 
     def state_dict(self, steps: int | None = None, *, num_workers: int | None = None) -> dict[str, Any]:
         """A checkpoint for a stock or wrapped loader. StreamLoader has its own.
@@ -252,13 +253,13 @@ class _Progress:
     finished: bool = False
 
 
-def _read(feed: Feed, progress: _Progress, rank: int, worker: int) -> Iterator[Any]:
+def _read(feed: BatchMaker, progress: _Progress, rank: int, worker: int) -> Iterator[Any]:
     start = progress.start
     _, workers, batch_size = start.topology
     lane = (start.steps + worker) % workers  # a DataLoader always asks worker 0 first
     plan = feed.stream.plan(start.after(progress.records // batch_size * workers))
     with Scope() as scope:
-        records = feed.records(Lane(feed.stream, plan, rank, lane, scope), plan, rank, lane)
+        records = feed.records(LaneReader(feed.stream, plan, rank, lane, scope), plan, rank, lane)
         for record in islice(records, progress.records % batch_size, None):
             progress.records += 1
             yield record

@@ -14,15 +14,16 @@ from typing import Any
 import torch
 
 from shardstream.errors import UsageError, WorkerError
-from shardstream.order.plan import Plan
-from shardstream.order.settings import Position, whole_number
-from shardstream.reading.lane import Lane
-from shardstream.reading.scope import DEFAULT_TIMEOUT_SECONDS, Scope
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import Position
+from shardstream.reading.lane import LaneReader
+from shardstream.runtime.arguments import whole_number
+from shardstream.runtime.threads import DEFAULT_TIMEOUT_SECONDS, Scope
 from shardstream.training import device as devices
+from shardstream.training.batching import BatchMaker
 from shardstream.training.collate import Collate
 from shardstream.training.dataset import ShardedIterableDataset
-from shardstream.training.feed import Feed
-from shardstream.training.workers import Workers, get_context
+from shardstream.training.local_workers import Workers, get_context
 
 
 @dataclass(eq=False)
@@ -264,7 +265,7 @@ class StreamLoader:
         running.scope = scope = Scope(self._timeout)
         target = devices.resolve(self._device)
         plan = self.dataset._stream.plan(running.position)
-        feed = Feed(self.dataset._stream, self.dataset.transform, self._collate_fn, self._batch_transform)
+        feed = BatchMaker(self.dataset._stream, self.dataset.transform, self._collate_fn, self._batch_transform)
         lanes = self._open_lanes(feed, plan, running)
         steps = range(plan.position.steps, plan.position.steps + running.left)
         batches = map(next, (lanes[step % len(lanes)] for step in steps))
@@ -275,12 +276,12 @@ class StreamLoader:
                 batches = scope.background(batches, 2)  # type: ignore[assignment]
         return batches if target is None or target.type == "cpu" else devices.moved(batches, target)
 
-    def _open_lanes(self, feed: Feed, plan: Plan, running: _Pass) -> list[Iterator[Any]]:
+    def _open_lanes(self, feed: BatchMaker, plan: EpochPlan, running: _Pass) -> list[Iterator[Any]]:
         """The finished batches of each of the rank's lanes, from the plan's position on, for as long as the scope."""
         scope = running.scope
         assert scope is not None
         if not self.num_workers:
-            lane = Lane(feed.stream, plan, running.rank, 0, scope, self._depth)
+            lane = LaneReader(feed.stream, plan, running.rank, 0, scope, self._depth)
             running.counters.append(lane.counters)
             in_caller = feed.runs_user_code
             return [

@@ -8,14 +8,14 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from shardstream.datasets.mix import Mix
 from shardstream.errors import UsageError
 from shardstream.formats import Selection
-from shardstream.order.settings import Settings
+from shardstream.order.settings import OrderSettings
 from shardstream.reading.lookup import Lookup
-from shardstream.reading.mix import Mix
 from shardstream.reading.stream import Stream
+from shardstream.training.batching import BatchMaker
 from shardstream.training.collate import Collate
-from shardstream.training.feed import Feed
 
 _ITERATION_RECORDS = 256
 
@@ -42,7 +42,12 @@ class ShardedDataset(Dataset[Any]):
         self.transform = transform
         self._lookup = Lookup(
             Stream.open(
-                source, Settings(), columns=columns, with_ids=with_ids, version=version, storage_options=storage_options
+                source,
+                OrderSettings(),
+                columns=columns,
+                with_ids=with_ids,
+                version=version,
+                storage_options=storage_options,
             )
         )
 
@@ -74,4 +79,4 @@ class ShardedDataset(Dataset[Any]):
         if not numbers:
             return []
         chunk = self._lookup.take([number % size for number in numbers])
-        return Feed(self._lookup.stream, self.transform).transformed(chunk)
+        return BatchMaker(self._lookup.stream, self.transform).transformed(chunk)

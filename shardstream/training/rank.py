@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from shardstream.errors import UsageError
-from shardstream.order.settings import whole_number
+from shardstream.runtime.arguments import whole_number
 
 
 class Rank(NamedTuple):

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from shardstream.datasets.opening import open_catalog
 from shardstream.formats import Block, get_format
 from shardstream.manifest import latest_version
-from shardstream.reading.opening import open_catalog
 from shardstream.storage import Store
 
 ROOT = Path(__file__).parents[2]

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from shardstream import UsageError
 from shardstream.building.engines.array import INDEX_VARIABLES, find_share
-from shardstream.sizes import parse_size
+from shardstream.runtime.arguments import parse_size
 from tests.building.helpers import COMMAND, cli, code, numbers, published, read, snapshot
 
 

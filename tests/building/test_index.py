@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from shardstream import BuildError, DamagedError, ShardWriter, UsageError, build
-from shardstream.building.index import index
 from shardstream.storage import Store
+from shardstream.tools.index import index
 from tests.building.helpers import cli, manifest_of, numbers, read, snapshot
 from tests.support.datasets import numbered
 

@@ -10,8 +10,8 @@ import pytest
 
 from shardstream import TransformError, WorkerError, build
 from shardstream.building.engines import ray_tasks
-from shardstream.building.engines.ray_cluster import connect
-from shardstream.building.index import index
+from shardstream.tools.index import index
+from shardstream.workers.ray.cluster import connect
 from tests.building.helpers import code, numbers, read, strays, wait_for
 from tests.support.datasets import numbered
 from tests.support.ray_cluster import running_cluster

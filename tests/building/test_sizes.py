@@ -6,7 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstream import build
-from shardstream.building import mixing, plan, shards
+from shardstream.building import plan, shards
+from shardstream.building import shuffling as mixing
 from shardstream.building.sizing import MAX_TASKS, Sizing
 from tests.building.helpers import manifest_of, numbers, read, same
 

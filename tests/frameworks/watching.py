@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from shardstream import ShardedIterableDataset, StreamLoader
-from shardstream.schema import Column
+from shardstream.columns.schema import Column
 from tests.support.datasets import write_dataset
 
 ROOT = Path(__file__).parents[2]

@@ -20,7 +20,7 @@ from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-NATIVE = "shardstream.formats.tfrecord._native"
+NATIVE = "shardstream.native._native"
 # The cases of each target in a short run.
 CASES = {
     "example": 2500,
@@ -56,7 +56,7 @@ def build(folder):
     library = folder / "_native.so"
     flags = ["-shared", "-fPIC", "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-Wall"]
     flags += ["-DPy_LIMITED_API=0x030A0000", f"-I{sysconfig.get_paths()['include']}"]
-    sources = sorted((ROOT / "shardstream/formats/tfrecord/native").glob("*.c"))
+    sources = sorted((ROOT / "shardstream/native/src").glob("*.c"))
     subprocess.run([*compiler(), *flags, *sources, "-o", library], check=True, timeout=600)
     return library
 

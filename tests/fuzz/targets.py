@@ -12,17 +12,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardstream.catalog import Catalog
 from shardstream.errors import CheckpointError, ShardstreamError
 from shardstream.formats import Block, tfrecord
-from shardstream.formats.tfrecord.codec import get_codec
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.index import IndexBuilder
 from shardstream.formats.tfrecord.layout import encode_layout
-from shardstream.formats.tfrecord.streams import scan_stretch
+from shardstream.formats.tfrecord.streams import scan_frames
 from shardstream.manifest import Manifest, decode_manifest, digest, encode_manifest
+from shardstream.native.codec import get_codec
 from shardstream.order.checkpoint import Checkpoints
-from shardstream.order.plan import Plan
-from shardstream.order.settings import Extent, Position, Settings, Shuffle
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import OrderSettings, Position, Shuffle, SourceLayout
 from shardstream.storage import Store
 from tests.tfrecord import wire
 from tests.tfrecord.agreement import compare
@@ -94,7 +94,7 @@ class Targets:
         """Broken features inside sound frames, under every layout that we write."""
         data = wire.frames([wire.mutate(rng, rng.choice(self.payloads))])
         (self.folder / "columns").write_bytes(data)
-        builder, (_, stretch) = IndexBuilder(), scan_stretch(memoryview(data), 0, 0)
+        builder, (_, stretch) = IndexBuilder(), scan_frames(memoryview(data), 0, 0)
         builder.add(stretch.ends, stretch.marks)
         shard, files = builder.finish(layout=encode_layout(SCHEMA)).shard("columns", len(data), {}, None)
         return _outcome(lambda: read(Catalog(Manifest.of("tfrecord", SCHEMA, [shard]), self.store, self.store, files)))
@@ -172,8 +172,8 @@ class Targets:
         return _outcome(attempt)
 
     def checkpoint(self, rng):
-        settings = Settings(rng.choice([None, Shuffle(4096)]), 7, drop_last=rng.random() < 0.3)
-        extents = [Extent(np.array([[500, 7, 50_000], [300, 1, 90_000]]), 800)]
+        settings = OrderSettings(rng.choice([None, Shuffle(4096)]), 7, drop_last=rng.random() < 0.3)
+        extents = [SourceLayout(np.array([[500, 7, 50_000], [300, 1, 90_000]]), 800)]
         checkpoints = Checkpoints(extents, settings, "0" * 16, 1)
         saved = Position.from_json({"epoch": 3, "stages": [[4, 2, 8, 5], [3, 1, 16, 2]]})
         state = json.loads(json.dumps(checkpoints.save(saved)))
@@ -191,7 +191,7 @@ class Targets:
         assert signed or position == saved
         if position.stages:
             with suppress(ShardstreamError):
-                Plan(extents, settings, position).steps_left(0)
+                EpochPlan(extents, settings, position).steps_left(0)
         return "read"
 
 

@@ -8,10 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstream import ShardedDataset, ShardedIterableDataset, ShardWriter
-from shardstream.building.verify import verify
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DamagedError, SchemaError
-from shardstream.reading.opening import open_catalog
 from shardstream.storage import Store
+from shardstream.tools.verify import verify
 from tests.inspection.commands import run
 from tests.parquet.helpers import read, types_of
 

@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardstream.columns.schema import Column, plain_type
+from shardstream.columns.values import to_values
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DamagedError, SchemaError
 from shardstream.formats import parquet
-from shardstream.formats.values import to_values
-from shardstream.reading.opening import open_catalog
-from shardstream.schema import Column, plain_type
 from tests.parquet.helpers import every_type, exactly, read, types_of
 from tests.support.datasets import write_dataset
 

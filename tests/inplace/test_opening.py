@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstream import Files
+from shardstream.datasets import opening
+from shardstream.datasets.opening import find_shards, open_catalog
 from shardstream.errors import DamagedError, DataError, NotFoundError, UsageError
 from shardstream.manifest import Manifest, encode_manifest, manifest_path
-from shardstream.reading import opening
-from shardstream.reading.opening import find_shards, open_catalog
 from shardstream.storage import Store
 from tests.parquet.helpers import read
 from tests.support.datasets import numbered

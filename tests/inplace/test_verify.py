@@ -6,11 +6,11 @@ import os
 import pytest
 
 import shardstream
-from shardstream.building.verify import verify
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import NotFoundError
 from shardstream.manifest import manifest_path
-from shardstream.reading.opening import open_catalog
 from shardstream.storage import Store
+from shardstream.tools.verify import verify
 from tests.inplace.test_opening import FORMATS, loose_shards, publish
 from tests.parquet.test_damage import chunk_offset, flip
 from tests.support.datasets import numbered

@@ -9,9 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstream import Files, ShardedIterableDataset, Shuffle, StreamLoader
-from shardstream.inspection import dryrun
+from shardstream.columns.schema import Column
 from shardstream.manifest import Manifest, Segment, Shard, encode_manifest, manifest_path
-from shardstream.schema import Column
+from shardstream.tools.inspection import dryrun
 from tests.inspection.commands import as_json, option_flags, text
 from tests.support.datasets import numbered
 

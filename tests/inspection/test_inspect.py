@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardstream.inspection import sampling
-from shardstream.inspection.statistics import spread
+from shardstream.tools.inspection import sampling
+from shardstream.tools.inspection.statistics import spread
 from tests.inspection.commands import ESCAPES, MARKUP, as_json, option_flags, run, text, write
 from tests.support.datasets import numbered
 from tests.tfrecord.wire import frames

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 from shardstream_cli.views import page
 
-from shardstream.inspection.images import thumbnail
+from shardstream.tools.inspection.images import thumbnail
 from tests.inspection.commands import ESCAPES, MARKUP, as_json, run, write
 
 # The page allows no script, so a second page holds it in frames of two widths and reports on them.

@@ -1,6 +1,6 @@
 import pytest
 
-from shardstream.training import simulation
+from shardstream.tools import bench as simulation
 from tests.inspection.commands import ESCAPES, as_json, run, text
 from tests.support.datasets import numbered
 

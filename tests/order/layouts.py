@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from shardstream.order.plan import Plan
-from shardstream.order.settings import Extent, Settings, Shuffle, Topology
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import OrderSettings, Shuffle, SourceLayout, Topology
 
 
 def extent(*segments, quota=None, stream_bytes=0):
     """Each segment is (records, stride, bytes a record)."""
     table = np.array([(records, stride, records * size) for records, stride, size in segments], np.int64).reshape(-1, 3)
-    return Extent(table, int(table[:, 0].sum()) if quota is None else quota, stream_bytes)
+    return SourceLayout(table, int(table[:, 0].sum()) if quota is None else quota, stream_bytes)
 
 
 def random_extents(random, mixed):
@@ -26,7 +26,7 @@ def random_extents(random, mixed):
 def random_settings(random):
     shuffle = random.choice([None, Shuffle(), Shuffle(4000), Shuffle(40_000, 500), Shuffle(1)])
     drop_last, even = random.choice([(True, True), (False, True), (False, False)])
-    return Settings(shuffle, random.randint(0, 9), drop_last, even)
+    return OrderSettings(shuffle, random.randint(0, 9), drop_last, even)
 
 
 def random_topology(random):
@@ -35,12 +35,12 @@ def random_topology(random):
 
 def rank_batches(extents, settings, position, rank):
     """The rank's batches from `position` on, as a loader takes them from its workers in turn: lists of (id, pad)."""
-    plan = Plan(extents, settings, position)
+    plan = EpochPlan(extents, settings, position)
     _, workers, batch_size = position.topology
     lanes = []
     for worker in range(workers):
         lane = []
-        for visit in plan.visits(rank, worker):
+        for visit in plan.reads(rank, worker):
             ids = visit.ids().tolist()
             lane += [(number, at >= len(ids) - visit.pads) for at, number in enumerate(ids)]
         lanes.append([lane[at : at + batch_size] for at in range(0, len(lane), batch_size)])

@@ -9,33 +9,33 @@ import pytest
 from shardstream import CheckpointError
 from shardstream.manifest import digest
 from shardstream.order.checkpoint import Checkpoints
-from shardstream.order.plan import Plan
-from shardstream.order.settings import Position, Settings, Shuffle, Topology
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import OrderSettings, Position, Shuffle, Topology
 from tests.order.layouts import extent, rank_batches, real_ids
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "order"
 SMALL = [extent((400, 7, 100), (3, 3, 100), (250, 1, 900))]
 MIXED = [extent((900, 5, 60), quota=700), extent((120, 1, 60), quota=300)]
-SETTINGS = Settings(Shuffle(40_000), seed=7)
+SETTINGS = OrderSettings(Shuffle(40_000), seed=7)
 START = Position(2).on(Topology(3, 2, 8))
 CASES = {
-    "one window": (SMALL, Settings(Shuffle()), START),
+    "one window": (SMALL, OrderSettings(Shuffle()), START),
     "many windows": (SMALL, SETTINGS, START),
-    "drop_last": (SMALL, Settings(Shuffle(40_000, 2000), 7, drop_last=True), START),
+    "drop_last": (SMALL, OrderSettings(Shuffle(40_000, 2000), 7, drop_last=True), START),
     "resumed": (SMALL, SETTINGS, START.after(5).on(Topology(2, 3, 5))),
-    "one small unit": ([extent((500, 500, 10))], Settings(Shuffle()), START),
-    "streamed": ([extent(*[(3000, 3000, 100)] * 20, stream_bytes=5000)], Settings(Shuffle(400_000)), START),
+    "one small unit": ([extent((500, 500, 10))], OrderSettings(Shuffle()), START),
+    "streamed": ([extent(*[(3000, 3000, 100)] * 20, stream_bytes=5000)], OrderSettings(Shuffle(400_000)), START),
     "mixture": (MIXED, SETTINGS, START),
     "coarse mixture": ([extent((9000, 5, 60)), extent((50, 50, 8), quota=400)], SETTINGS, START),
-    "unshuffled mixture": (MIXED, Settings(), START),
-    "large": ([extent(*[(2327, 1, 110_000)] * 550)], Settings(Shuffle()), START),
-    "huge": ([extent(*[(100_000, 25, 2600)] * 20_000)], Settings(Shuffle()), Position().on(Topology(512, 8, 64))),
+    "unshuffled mixture": (MIXED, OrderSettings(), START),
+    "large": ([extent(*[(2327, 1, 110_000)] * 550)], OrderSettings(Shuffle()), START),
+    "huge": ([extent(*[(100_000, 25, 2600)] * 20_000)], OrderSettings(Shuffle()), Position().on(Topology(512, 8, 64))),
 }
 
 
 def sample(extents, settings, position):
-    visits = Plan(extents, settings, position).visits(1, 1)
-    ids = [visit.ids().tolist() for _, visit in zip(range(4), visits, strict=False)]
+    reads = EpochPlan(extents, settings, position).reads(1, 1)
+    ids = [visit.ids().tolist() for _, visit in zip(range(4), reads, strict=False)]
     return {"first": ids[0][:8], "digest": digest(json.dumps([n for window in ids for n in window]).encode())}
 
 
@@ -62,12 +62,12 @@ def test_a_stored_checkpoint_resumes_at_the_same_records(stored):
     ("field", "other"),
     [
         ("fingerprint", {"fingerprint": "another"}),
-        ("seed", {"settings": Settings(Shuffle(40_000), seed=8)}),
-        ("shuffle", {"settings": Settings(None, seed=7)}),
-        ("buffer_bytes", {"settings": Settings(Shuffle(), seed=7)}),
-        ("block_bytes", {"settings": Settings(Shuffle(40_000, 100), seed=7)}),
-        ("drop_last", {"settings": Settings(Shuffle(40_000), seed=7, drop_last=True)}),
-        ("even", {"settings": Settings(Shuffle(40_000), seed=7, even=False)}),
+        ("seed", {"settings": OrderSettings(Shuffle(40_000), seed=8)}),
+        ("shuffle", {"settings": OrderSettings(None, seed=7)}),
+        ("buffer_bytes", {"settings": OrderSettings(Shuffle(), seed=7)}),
+        ("block_bytes", {"settings": OrderSettings(Shuffle(40_000, 100), seed=7)}),
+        ("drop_last", {"settings": OrderSettings(Shuffle(40_000), seed=7, drop_last=True)}),
+        ("even", {"settings": OrderSettings(Shuffle(40_000), seed=7, even=False)}),
     ],
 )
 def test_a_checkpoint_of_another_order_is_refused_by_field(stored, field, other):

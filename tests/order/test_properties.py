@@ -9,7 +9,7 @@ import pytest
 
 from shardstream.order import runs
 from shardstream.order.checkpoint import Checkpoints
-from shardstream.order.settings import Position, Settings, Shuffle, Topology
+from shardstream.order.settings import OrderSettings, Position, Shuffle, Topology
 from tests.order.layouts import (
     all_batches,
     extent,
@@ -62,7 +62,7 @@ def test_any_chain_of_topologies_repeats_and_loses_nothing(run_length, mixed):
         checkpoints = Checkpoints(extents, settings, "f", 1)
         draws = sum(source.quota for source in extents)
         position, seen = Position(random.randint(0, 3)), []
-        everything = real_ids(rank_batches(extents, Settings(), Position().on(Topology(1, 1, 1)), 0))
+        everything = real_ids(rank_batches(extents, OrderSettings(), Position().on(Topology(1, 1, 1)), 0))
         for stages_left in reversed(range(random.randint(1, 4))):
             position = position.on(topology := random_topology(random))
             ranks = all_batches(extents, settings, position)
@@ -84,14 +84,14 @@ def test_unshuffled_ranks_get_contiguous_ranges(run_length):
     for seed in range(60):
         random = Random(seed)
         extents, topology = random_extents(random, False), random_topology(random)
-        ranks = [real_ids(b) for b in all_batches(extents, Settings(even=False), Position().on(topology))]
+        ranks = [real_ids(b) for b in all_batches(extents, OrderSettings(even=False), Position().on(topology))]
         joined = [number for ids in ranks for number in (ids if topology.workers == 1 else sorted(ids))]
         assert joined == list(range(extents[0].records))
 
 
 @pytest.mark.parametrize("segments", [[(1000, 1, 100)], [(1000, 1000, 100)], [(1000, 1000, 10**6)]])
 def test_dropped_records_change_with_the_epoch(segments):
-    settings = Settings(Shuffle(), drop_last=True)
+    settings = OrderSettings(Shuffle(), drop_last=True)
     kept = set()
     for epoch in range(3):
         ranks = all_batches([extent(*segments)], settings, Position(epoch).on(Topology(3, 2, 8)))
@@ -102,7 +102,7 @@ def test_dropped_records_change_with_the_epoch(segments):
 def test_seed_and_epoch_do_not_stand_in_for_each_other():
     def order(seed, epoch):
         position = Position(epoch).on(Topology(1, 1, 10))
-        return tuple(real_ids(rank_batches([extent((100, 1, 8))], Settings(Shuffle(), seed), position, 0)))
+        return tuple(real_ids(rank_batches([extent((100, 1, 8))], OrderSettings(Shuffle(), seed), position, 0)))
 
     assert len({order(seed, epoch) for seed in range(4) for epoch in range(4)}) == 16
 
@@ -112,7 +112,7 @@ def test_a_mixture_is_mixed_all_the_way_and_its_parts_change(shuffle):
     extents = [extent((5000, 4, 50), quota=2800), extent((500, 2, 50), quota=1200)]
     parts = set()
     for epoch in range(3):
-        for batches in all_batches(extents, Settings(shuffle), Position(epoch).on(Topology(2, 1, 250))):
+        for batches in all_batches(extents, OrderSettings(shuffle), Position(epoch).on(Topology(2, 1, 250))):
             assert all(0.55 < np.mean([number < 5000 for number, _ in batch]) < 0.85 for batch in batches)
         parts.add(frozenset(real_ids(batches)))
     assert len(parts) == 3

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from shardstream.order.checkpoint import Checkpoints
-from shardstream.order.plan import Plan
-from shardstream.order.settings import Position, Settings, Shuffle, Topology
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import OrderSettings, Position, Shuffle, Topology
 from tests.order.layouts import extent
 
-SHUFFLED = Settings(Shuffle())
+SHUFFLED = OrderSettings(Shuffle())
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def test_ten_billion_records_need_no_array_of_them(huge, first):
     tracemalloc.start()
     try:
         for position in (Position().on(first), late, late.on(Topology(768, 6, 32)).after(100).on(Topology(512, 8, 64))):
-            ids = next(Plan(huge, SHUFFLED, position).visits(0, 0)).ids()
+            ids = next(EpochPlan(huge, SHUFFLED, position).reads(0, 0)).ids()
             assert len(np.unique(ids)) == len(ids) > 0
         assert tracemalloc.get_traced_memory()[1] < 100e6
     finally:
@@ -36,14 +36,14 @@ def test_ten_billion_records_need_no_array_of_them(huge, first):
 
 
 def test_a_consumer_of_a_huge_dataset_opens_few_shards(huge):
-    visits = Plan(huge, SHUFFLED, Position().on(Topology(1024, 8, 64))).visits(5, 3)
-    assert len({segment for visit in visits for segment in visit.blocks.segments.tolist()}) < 40
+    reads = EpochPlan(huge, SHUFFLED, Position().on(Topology(1024, 8, 64))).reads(5, 3)
+    assert len({segment for visit in reads for segment in visit.blocks.segments.tolist()}) < 40
 
 
 @pytest.mark.parametrize(("stride", "least"), [(1, 0.90), (9, 0.75)])
 def test_class_sorted_images_are_well_mixed(stride, least):
-    plan = Plan([extent(*[(2327, stride, 110_000)] * 550)], SHUFFLED, Position().on(Topology(8, 4, 64)))
-    ids = np.concatenate([visit.ids() for visit in plan.visits(3, 1)])
+    plan = EpochPlan([extent(*[(2327, stride, 110_000)] * 550)], SHUFFLED, Position().on(Topology(8, 4, 64)))
+    ids = np.concatenate([visit.ids() for visit in plan.reads(3, 1)])
     classes = ids[: len(ids) // 64 * 64].reshape(-1, 64) // 1280
     perfect = 1000 * (1 - (1 - 1 / 1000) ** 64)
     assert np.mean([len(set(batch)) for batch in classes.tolist()]) / perfect > least
@@ -54,15 +54,15 @@ def test_class_sorted_images_are_well_mixed(stride, least):
     [[(10**6, 1, 1000)], [(10**6, 10**6, 1000)] * 3, [(10**6, 8000, 1000), (300, 1, 5 * 10**6), (10**7, 9000, 8)]],
 )
 def test_windows_keep_to_half_the_buffer(segments):
-    plan = Plan([extent(*segments)], SHUFFLED, Position().on(Topology(1, 1, 1)))
-    for visit in islice(plan.visits(0, 0), 12):
+    plan = EpochPlan([extent(*segments)], SHUFFLED, Position().on(Topology(1, 1, 1)))
+    for visit in islice(plan.reads(0, 0), 12):
         assert (visit.blocks.counts * plan.grid.record_bytes[visit.blocks.segments]).sum() < 1.15 * 128 * 2**20
 
 
 def test_streamed_units_are_interleaved_and_each_is_read_front_to_back():
-    plan = Plan([extent(*[(2000, 2000, 100_000)] * 32)], SHUFFLED, Position().on(Topology(1, 1, 1)))
+    plan = EpochPlan([extent(*[(2000, 2000, 100_000)] * 32)], SHUFFLED, Position().on(Topology(1, 1, 1)))
     reached = {}
-    for visit in plan.visits(0, 0):
+    for visit in plan.reads(0, 0):
         assert len(set(visit.blocks.segments.tolist())) >= 6
         for first, count, segment in zip(*(part.tolist() for part in visit.blocks), strict=True):
             assert first == reached.get(segment, segment * 2000)
@@ -71,11 +71,11 @@ def test_streamed_units_are_interleaved_and_each_is_read_front_to_back():
 
 def test_a_small_source_in_one_row_group_reaches_every_window_of_a_mixture():
     extents = [extent(*[(500_000, 4000, 200)] * 8), extent((50_000, 50_000, 20))]
-    plan = Plan(extents, Settings(Shuffle(64 * 2**20)), Position().on(Topology(4, 1, 64)))
-    shares = [np.mean(visit.ids() >= 4_000_000) for rank in range(4) for visit in plan.visits(rank, 0)]
+    plan = EpochPlan(extents, OrderSettings(Shuffle(64 * 2**20)), Position().on(Topology(4, 1, 64)))
+    shares = [np.mean(visit.ids() >= 4_000_000) for rank in range(4) for visit in plan.reads(rank, 0)]
     assert 0.5 < min(shares) * 81 <= max(shares) * 81 < 1.5
 
 
 def test_every_rank_sees_all_parts_of_one_sorted_row_group_that_fits_the_buffer():
-    plan = Plan([extent((20_000, 20_000, 3000))], SHUFFLED, Position().on(Topology(4, 1, 64)))
-    assert set((next(plan.visits(0, 0)).ids()[:256] // 2000).tolist()) == set(range(10))
+    plan = EpochPlan([extent((20_000, 20_000, 3000))], SHUFFLED, Position().on(Topology(4, 1, 64)))
+    assert set((next(plan.reads(0, 0)).ids()[:256] // 2000).tolist()) == set(range(10))

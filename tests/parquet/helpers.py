@@ -8,9 +8,9 @@ from itertools import pairwise
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, arrow_schema, parse_column
+from shardstream.datasets.opening import open_catalog
 from shardstream.formats import Block, get_format
-from shardstream.reading.opening import open_catalog
-from shardstream.schema import Column, arrow_schema, parse_column
 
 
 def blocks_of(catalog, *, streamed_records=None):

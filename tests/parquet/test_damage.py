@@ -8,13 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardstream.catalog import Catalog
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import AccessError, DamagedError, DataError
 from shardstream.formats import parquet
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet import footer
 from shardstream.formats.parquet.index import decode_index
 from shardstream.manifest import Manifest
-from shardstream.reading.opening import open_catalog
 from shardstream.storage import Store
 from tests.parquet.helpers import blocks_of, every_type, exactly, read
 from tests.support.datasets import numbered, write_dataset

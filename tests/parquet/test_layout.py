@@ -10,14 +10,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from shardstream.building.verify import verify
+from shardstream.columns.schema import Column, parse_column
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Block, WriteOptions, parquet
 from shardstream.formats.parquet import writing
 from shardstream.formats.parquet.index import decode_index
 from shardstream.formats.parquet.layout import Blobs
-from shardstream.reading.opening import open_catalog
-from shardstream.schema import Column, parse_column
+from shardstream.tools.verify import verify
 from tests.parquet.helpers import blocks_of, every_type, exactly, picked, read
 from tests.support.datasets import write_dataset
 

@@ -8,12 +8,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardstream.columns.schema import Column, parse_column
+from shardstream.columns.values import to_values
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import SchemaError, UsageError
 from shardstream.formats import parquet
-from shardstream.formats.values import to_values
 from shardstream.manifest import Manifest
-from shardstream.reading.opening import open_catalog
-from shardstream.schema import Column, parse_column
 from tests.parquet.helpers import SAMPLES, every_type, exactly, picked, read
 from tests.support.datasets import write_dataset
 

@@ -107,7 +107,7 @@ def test_the_collector_does_not_wait_for_ray(cluster, monkeypatch):
 def test_a_connection_that_the_user_makes_afresh_is_left_open(cluster):
     import ray
 
-    from shardstream.training.remote import pool
+    from shardstream.workers.ray import pool
 
     with RemoteDataLoader([1], address=cluster.address, num_workers=1, persistent_workers=True) as loader:
         iter(loader)

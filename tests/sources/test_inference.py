@@ -10,8 +10,8 @@ import pytest
 from PIL import Image
 
 from shardstream.building.inference import Converter, RecordError, parse_schema, reconcile
+from shardstream.columns.schema import arrow_schema
 from shardstream.errors import SchemaError, UsageError
-from shardstream.schema import arrow_schema
 
 
 def place(row):

@@ -10,7 +10,8 @@ from itertools import pairwise
 import pyarrow as pa
 import pytest
 
-from shardstream.building.sources import jsonvalues, lines, open_source, streams
+from shardstream.building.sources import jsonvalues, lines, streams
+from shardstream.building.sources.planning import open_source
 from shardstream.errors import DataError
 from tests.sources.helpers import batches, plan, put, read, read_apart, stop
 

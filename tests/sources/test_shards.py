@@ -12,10 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstream.building.inference import Converter, reconcile
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DamagedError, DataError, ShardstreamError
 from shardstream.formats import Block, WriteOptions, get_format
 from shardstream.manifest import Manifest, encode_manifest, manifest_path
-from shardstream.reading.opening import open_catalog
 from tests.sources.helpers import batches, plain, plan, put, read, read_apart
 from tests.support.datasets import numbered
 

@@ -11,9 +11,9 @@ import pytest
 from torch.utils.data import DataLoader
 
 from shardstream import DamagedError, DataError, Files, ShardedIterableDataset, Shuffle, StreamLoader, UsageError
+from shardstream.datasets.opening import open_catalog
 from shardstream.formats import files
 from shardstream.manifest import digest
-from shardstream.reading.opening import open_catalog
 from shardstream.storage import Entry, Store
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "files"

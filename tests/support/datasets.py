@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, arrow_schema
 from shardstream.formats import WriteOptions, get_format
 from shardstream.manifest import Manifest, encode_manifest, manifest_path
-from shardstream.schema import Column, arrow_schema
 
 
 def write_dataset(folder, format, batches_per_shard, schema=None, **options) -> str:

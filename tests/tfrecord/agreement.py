@@ -4,8 +4,8 @@ import random
 
 import numpy as np
 
-from shardstream.formats.tfrecord import portable
-from shardstream.formats.tfrecord.codec import Fault, Kind, Section, Slot
+from shardstream.native import portable
+from shardstream.native.codec import Fault, Kind, Section, Slot
 from tests.tfrecord import wire
 
 _RANGES = (

@@ -1,6 +1,6 @@
 import pytest
 
-from shardstream.formats.tfrecord import codec as codecs
+from shardstream.native import codec as codecs
 
 
 @pytest.fixture

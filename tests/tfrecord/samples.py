@@ -5,7 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 
-from shardstream.schema import Column, parse_column
+from shardstream.columns.schema import Column, parse_column
 
 NAN, INF = float("nan"), float("inf")
 _STRUCT = pa.struct(

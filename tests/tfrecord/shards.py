@@ -5,10 +5,10 @@ import io
 import numpy as np
 import pyarrow as pa
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import arrow_schema
 from shardstream.formats import Block, WriteOptions, tfrecord
+from shardstream.formats.catalog import Catalog
 from shardstream.manifest import Manifest
-from shardstream.schema import arrow_schema
 from shardstream.storage import Entry, Store
 
 

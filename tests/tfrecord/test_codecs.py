@@ -9,8 +9,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from shardstream.formats.tfrecord import portable
-from shardstream.formats.tfrecord.codec import MAX_FEATURES, Fault, Field, Kind, Section, Slot, Status
+from shardstream.native import portable
+from shardstream.native.codec import MAX_FEATURES, Fault, Field, Kind, Section, Slot, Status
 from tests.tfrecord import wire
 from tests.tfrecord.agreement import compare, decoded, places_of, snug
 
@@ -172,10 +172,10 @@ def test_bad_calls_fail_cleanly_and_leak_no_references(native):
 def test_the_fallback_warns_once_and_needs_no_torch(tmp_path):
     script = """
 import sys, pathlib
-sys.modules["torch"] = sys.modules["shardstream.formats.tfrecord._native"] = None
-from shardstream.formats.tfrecord import codec_name
+sys.modules["torch"] = sys.modules["shardstream.native._native"] = None
+from shardstream.native.codec import codec_name
 assert codec_name() == "portable" and "numpy" not in sys.modules
-from shardstream.schema import parse_column
+from shardstream.columns.schema import parse_column
 from tests.tfrecord.shards import catalog_of, read, write
 folder, schema = pathlib.Path(sys.argv[1]), (parse_column("x", "int32"),)
 print(read(catalog_of(folder, schema, [write(folder, "a", schema, {"x": [1, 2]})]))["x"])

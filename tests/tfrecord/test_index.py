@@ -8,10 +8,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from shardstream.columns.schema import parse_column
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats import Block, tfrecord
 from shardstream.formats.tfrecord.index import IndexBuilder, decode_index
-from shardstream.schema import parse_column
 from shardstream.storage import Store
 from tests.tfrecord import wire
 from tests.tfrecord.shards import catalog_of, plain, read, reader_of, take, write

@@ -7,9 +7,9 @@ import crc32c
 import numpy as np
 import pytest
 
-from shardstream.formats.kernels import OFFSET_BITS, plain_gather, plain_scatter, plain_to_bytes
+from shardstream.native.kernels import OFFSET_BITS, plain_gather, plain_scatter, plain_to_bytes
 
-native = pytest.importorskip("shardstream.formats.tfrecord._native")
+native = pytest.importorskip("shardstream.native._native")
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import Column, parse_column, unify
+from shardstream.columns.values import to_values
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import WriteOptions, tfrecord
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord import writing
-from shardstream.formats.values import to_values
 from shardstream.manifest import read_manifest
-from shardstream.schema import Column, parse_column, unify
 from shardstream.storage import Store
 from tests.tfrecord.samples import SCHEMA, VALUES
 from tests.tfrecord.shards import batch_of, catalog_of, exact, open_foreign, plain, read, write

@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from shardstream import Mix, SchemaError, ShardedDataset, ShardedIterableDataset, Shuffle, UsageError, build
-from shardstream.schema import Column, parse_column
+from shardstream.columns.schema import Column, parse_column
 from tests.support.datasets import numbered, write_dataset
 from tests.training.loading import dataset, fast, numbers, real, stock
 

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 from shardstream import DamagedError, Shuffle, TransformError, UsageError, WorkerError
-from shardstream.reading.scope import Scope
-from shardstream.training.workers import Workers
+from shardstream.runtime.threads import Scope
+from shardstream.training.local_workers import Workers
 from tests.support.datasets import numbered
 from tests.support.garbage import garbage
 from tests.training.loading import (

@@ -8,13 +8,13 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+from shardstream.columns.schema import Column
 from shardstream.errors import StoreError, UsageError
-from shardstream.inspection.images import Thumbnail, thumbnail
-from shardstream.inspection.records import Record, type_text
-from shardstream.inspection.report import Report
-from shardstream.inspection.statistics import COMMON_VALUES, Spread, Statistics
 from shardstream.manifest import Manifest
-from shardstream.schema import Column
+from shardstream.tools.inspection.images import Thumbnail, thumbnail
+from shardstream.tools.inspection.records import Record, type_text
+from shardstream.tools.inspection.report import InspectReport
+from shardstream.tools.inspection.statistics import COMMON_VALUES, Spread, Statistics
 from shardstream_cli.common import size_text
 from shardstream_cli.views import wording
 from shardstream_cli.views.style import CSS
@@ -48,7 +48,7 @@ def refuse_to_replace(path: Path) -> None:
                 raise UsageError(f"--html would overwrite {path}, which is not a page. Name one, as in report.html.")
 
 
-def write(report: Report, path: Path) -> None:
+def write(report: InspectReport, path: Path) -> None:
     text = render(report)
     try:
         path.write_text(text, encoding="utf-8")
@@ -56,7 +56,7 @@ def write(report: Report, path: Path) -> None:
         raise StoreError(f"{path}: the page cannot be written ({error.strerror}). Give --html another path.") from error
 
 
-def render(report: Report) -> str:
+def render(report: InspectReport) -> str:
     head = _tag(
         "head",
         _tag("meta", charset="utf-8"),
@@ -83,7 +83,7 @@ def _list(rows: wording.Rows) -> _Markup:
     return _tag("dl", *(part for label, text in rows for part in (_tag("dt", label), _tag("dd", text, title=text))))
 
 
-def _sections(report: Report) -> Iterator[_Markup]:
+def _sections(report: InspectReport) -> Iterator[_Markup]:
     manifest = report.manifest
     if manifest:
         yield _tag("div", *(_tile(*row) for row in wording.overview(report, manifest)), class_="tiles")
@@ -110,7 +110,7 @@ def _tile(label: str, text: str) -> _Markup:
     return _card(_tag("small", label), _tag("b", figure), _tag("small", rest))
 
 
-def _columns(report: Report, manifest: Manifest) -> _Markup:
+def _columns(report: InspectReport, manifest: Manifest) -> _Markup:
     sizes, cards = report.column_bytes(), []
     for column in manifest.schema:
         found = report.statistics.get(column.name)
@@ -159,7 +159,7 @@ def _share(count: int, most: int) -> str:
     return f"max({2 * bool(count)}px,{count / most:.1%})"  # a rare value stays visible
 
 
-def _galleries(report: Report) -> Iterator[_Markup]:
+def _galleries(report: InspectReport) -> Iterator[_Markup]:
     title, note, ranks = "Sample records", "", {}
     if step := report.step:
         ranks = {draw.id: batch.rank for batch in reversed(step.batches) for draw in batch.records}

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
-from shardstream.inspection.records import Record, type_text
-from shardstream.inspection.report import Report
-from shardstream.inspection.statistics import Spread
-from shardstream.inspection.steps import Step
 from shardstream.manifest import Manifest
+from shardstream.tools.inspection.records import Record, type_text
+from shardstream.tools.inspection.report import InspectReport
+from shardstream.tools.inspection.statistics import Spread
+from shardstream.tools.inspection.steps import Step
 from shardstream_cli.views import wording
 from shardstream_cli.views.text import INDENT, one_line, pad, table
 
@@ -21,7 +21,7 @@ _TYPE_WIDTH = 20
 _RECORD_CHARACTERS = 4000  # of each value of a record that was asked for by id
 
 
-def lines(report: Report) -> Iterator[str]:
+def lines(report: InspectReport) -> Iterator[str]:
     """A step, or records asked for by id, are shown without the rest."""
     width = min(max(shutil.get_terminal_size().columns, 60), 120)
     sections: list[Iterable[str]] = []
@@ -36,7 +36,7 @@ def lines(report: Report) -> Iterator[str]:
         yield from section
 
 
-def _sections(report: Report, width: int) -> Iterator[Iterable[str]]:
+def _sections(report: InspectReport, width: int) -> Iterator[Iterable[str]]:
     manifest, run = report.manifest, report.dry_run
     if manifest is None:
         yield [one_line(report.source), f"{INDENT}Nothing is published here yet."]
@@ -75,7 +75,7 @@ def _fitting(texts: Iterable[str], most: int) -> int:
     return max((size for size in map(cell_len, texts) if size <= most), default=0) + 2
 
 
-def _columns(report: Report, manifest: Manifest, width: int) -> Iterator[str]:
+def _columns(report: InspectReport, manifest: Manifest, width: int) -> Iterator[str]:
     basis = wording.sample_text(report.sample, manifest.records)
     yield from _wrap(f"Columns: {len(manifest.schema):,}" + f", with {basis}" * bool(basis), width)
     rows = [("name", "type", "nulls", ["values"] * bool(basis))] if manifest.schema else []
@@ -112,7 +112,7 @@ def _histogram(sizes: Spread) -> Iterator[str]:
     return table(rows, ">><")
 
 
-def _advice(report: Report, width: int) -> Iterator[str]:
+def _advice(report: InspectReport, width: int) -> Iterator[str]:
     yield "Advice"
     for advice in report.advice:
         yield from _wrap(one_line(advice.text), width, f"{INDENT}- ", INDENT * 2)

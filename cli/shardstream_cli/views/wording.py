@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from shardstream.building.status import BuildStatus
-from shardstream.inspection.dryrun import DryRun
-from shardstream.inspection.images import image_format
-from shardstream.inspection.report import Report
-from shardstream.inspection.sampling import Sample
-from shardstream.inspection.statistics import Bin, Spread, Statistics
+from shardstream.columns.schema import Column, dtype_text
 from shardstream.manifest import Manifest
-from shardstream.schema import Column, dtype_text
+from shardstream.tools.inspection.dryrun import DryRun
+from shardstream.tools.inspection.images import image_format
+from shardstream.tools.inspection.report import InspectReport
+from shardstream.tools.inspection.sampling import Sample
+from shardstream.tools.inspection.statistics import Bin, Spread, Statistics
 from shardstream_cli.common import count_text, size_text
 from shardstream_cli.views.text import clip, number_text, one_line, ranges_text
 
@@ -53,7 +53,7 @@ def _items(brackets: str, items: Iterator[str], room: int) -> str:
     return brackets[0] + text + brackets[1]
 
 
-def overview(report: Report, manifest: Manifest) -> Rows:
+def overview(report: InspectReport, manifest: Manifest) -> Rows:
     compression = report.compression()
     packing = "uncompressed" if compression in ([], ["none"]) else one_line(", ".join(compression))
     shards = f"{len(manifest.entries):,}"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from shardstream.building.engines.array import find_share
 from shardstream.building.engines.local import InProcess, Processes, usable_cpus
-from shardstream.building.engines.ray_cluster import import_ray
 from shardstream.building.jobs import Engine, Job
 from shardstream.errors import UsageError
-from shardstream.order.settings import whole_number
+from shardstream.runtime.arguments import whole_number
+from shardstream.workers.ray.cluster import import_ray
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 from shardstream.errors import UsageError
-from shardstream.order.settings import whole_number
+from shardstream.runtime.arguments import whole_number
 
 INDEX_VARIABLES = (
     "SLURM_ARRAY_TASK_ID",

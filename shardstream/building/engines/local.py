@@ -24,7 +24,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 from shardstream.building.engines.worker import serve
-from shardstream.building.jobs import MAX_ATTEMPTS, Advance, Event, Job, Task, attempt
+from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Task, TaskProgress, attempt
 from shardstream.errors import BuildError
 
 STOP_SECONDS = 5
@@ -161,7 +161,7 @@ class Processes:
                 if worker.task is None or (worker.connection not in ready and worker.process.poll() is None):
                     continue
                 task, event = worker.task, worker.receive()
-                if not isinstance(event, Advance):
+                if not isinstance(event, TaskProgress):
                     worker.task = None
                 if event is None:
                     code = self._bury(worker)

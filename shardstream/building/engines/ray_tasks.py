@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from shardstream.building.engines.ray_cluster import connect
 from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Outcome, Task, attempt, unpickle_job
 from shardstream.errors import BuildError, SchemaError, ShardstreamError, UsageError
+from shardstream.workers.ray.cluster import connect
 
 MAX_LOSSES = 10  # of the worker or node that runs one task
 STRAGGLER_SECONDS = 10.0

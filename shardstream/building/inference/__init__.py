@@ -17,11 +17,11 @@ import pyarrow as pa
 
 from shardstream.building.inference.arrays import EXACT_IN_FLOAT, bounds, cast, integer_leaves, measure, plain
 from shardstream.building.inference.declared import OTHERS, check_name, enforce, parse_schema
-from shardstream.building.inference.joining import Summary, join
-from shardstream.building.inference.misfit import Misfit, RecordError, brief
+from shardstream.building.inference.summary import TypeSummary, join
 from shardstream.building.inference.values import to_arrow
+from shardstream.columns.errors import ConversionError, RecordError, brief
+from shardstream.columns.schema import Column, Schema, arrow_schema
 from shardstream.errors import DamagedError, SchemaError
-from shardstream.schema import Column, Schema, arrow_schema
 
 __all__ = ["MAX_COLUMNS", "OTHERS", "Converter", "RecordError", "parse_schema", "reconcile"]
 
@@ -39,7 +39,7 @@ class Converter:
         self._raw_arrays = raw_arrays
         self._closed = bool(declared) and OTHERS not in (declared or ())
         self._declared = {column.name: self._encoded(column) for column in declared or () if column != OTHERS}
-        self._seen = Summary()
+        self._seen = TypeSummary()
         self._arrow = arrow_schema(self.schema)
 
     @property
@@ -61,7 +61,7 @@ class Converter:
             names = batch.schema.names
             if len(set(names)) < len(names):
                 twice = next(name for name in names if names.count(name) > 1)
-                raise Misfit(f"two columns are named {twice!r}. Rename one in a batch transform.")
+                raise ConversionError(f"two columns are named {twice!r}. Rename one in a batch transform.")
             arrays = (batch if count == len(batch) else batch.slice(0, count)).columns
             return [(name, lambda array=array: plain(array)) for name, array in zip(names, arrays, strict=True)]  # type: ignore[misc]
 
@@ -76,7 +76,7 @@ class Converter:
     def _record_columns(self, records: Sequence[Any]) -> Iterable[tuple[Any, Callable[[], pa.Array]]]:
         if not all(issubclass(cls, Mapping) for cls in set(map(type, records))):
             wrong = next(record for record in records if not isinstance(record, Mapping))
-            raise Misfit(
+            raise ConversionError(
                 f"a record must be a dict of columns, but this is a {type(wrong).__name__}, {brief(wrong)}. "
                 'Wrap it, as in {"value": ...}.'
             )
@@ -92,8 +92,8 @@ class Converter:
             return pa.RecordBatch.from_pylist([], arrow_schema(self.schema))
         try:
             arrays, seen = self._attempt(rows, columns)
-        except Misfit as misfit:
-            row, cause = self._first_misfit(rows, columns, misfit)
+        except ConversionError as mismatch:
+            row, cause = self._first_failure(rows, columns, mismatch)
             error = RecordError(f"{place(row)}: {cause}")
             error.row, error.reason = row, str(cause)
             raise error from None
@@ -104,25 +104,25 @@ class Converter:
         self._seen, self._arrow = seen, arrow
         return batch
 
-    def _with_origins(self, seen: Summary, arrays: Mapping[str, pa.Array], place: Place) -> Summary:
+    def _with_origins(self, seen: TypeSummary, arrays: Mapping[str, pa.Array], place: Place) -> TypeSummary:
         origins, placed = dict(seen.origins), cache(place)
         for name, array in arrays.items():
             if not origins.get(name) and name not in self._declared and array.null_count < len(array):
                 origins[name] = placed(array.is_valid().index(True).as_py() if array.null_count else 0)
         return replace(seen, origins=origins)
 
-    def _first_misfit(self, rows: int, columns: _Columns, misfit: Misfit) -> tuple[int, Misfit]:
+    def _first_failure(self, rows: int, columns: _Columns, mismatch: ConversionError) -> tuple[int, ConversionError]:
         good, bad = 0, rows
         while bad - good > 1:
             count = min(2 * good + 1, (good + bad) // 2)  # an early bad record is found at the cost of its position
             try:
                 self._attempt(count, columns)
                 good = count
-            except Misfit as found:
-                bad, misfit = count, found
-        return good, misfit
+            except ConversionError as found:
+                bad, mismatch = count, found
+        return good, mismatch
 
-    def _attempt(self, rows: int, columns: _Columns) -> tuple[dict[str, pa.Array], Summary]:
+    def _attempt(self, rows: int, columns: _Columns) -> tuple[dict[str, pa.Array], TypeSummary]:
         makers = dict(columns(rows))
         self._check_names(makers)
         names = self._declared if self._closed else {**makers, **self._declared}
@@ -133,21 +133,25 @@ class Converter:
                 declared = self._declared.get(name)
                 arrays[name] = array if declared is None else enforce(array, declared)
                 found.append(declared or self._encoded(measure(name, array)))
-            except (Misfit, SchemaError) as misfit:
-                raise Misfit(f"column {name!r} {misfit}") from misfit
+            except (ConversionError, SchemaError) as mismatch:
+                raise ConversionError(f"column {name!r} {mismatch}") from mismatch
         return arrays, join(self._seen, _summarise(tuple(found), arrays))
 
     def _check_names(self, names: Mapping[Any, Any]) -> None:
         known = {column.name for column in self.schema}
         fresh = [name for name in names if name not in known]
         if not names and not known and not self._declared:
-            raise Misfit("the record has no columns. Give it one, or return None from the transform to drop it.")
+            raise ConversionError(
+                "the record has no columns. Give it one, or return None from the transform to drop it."
+            )
         if len(known) + len(fresh) > MAX_COLUMNS:
-            raise Misfit(f"the records have more than {MAX_COLUMNS} columns, which is the limit. Use an array column.")
+            raise ConversionError(
+                f"the records have more than {MAX_COLUMNS} columns, which is the limit. Use an array column."
+            )
         for name in fresh:
             check_name(name)
             if self._closed:
-                raise Misfit(
+                raise ConversionError(
                     f"column {name!r} is not in the declared schema. "
                     'Declare it, drop it in a transform, or end the schema with "..." to infer the other columns.'
                 )
@@ -157,7 +161,7 @@ class Converter:
         return replace(column, encoding="raw") if raw else column
 
 
-def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> Summary:
+def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> TypeSummary:
     negative, large = set(), set()
     for name, array in arrays.items():
         for path, integers in integer_leaves(array):
@@ -168,7 +172,7 @@ def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> Summary:
                 negative.add((name, path))
             if max(-low, high) > EXACT_IN_FLOAT:
                 large.add((name, path))
-    return Summary(schema, frozenset(negative), frozenset(large))
+    return TypeSummary(schema, frozenset(negative), frozenset(large))
 
 
 def _assemble(arrays: Mapping[str, pa.Array], rows: int, schema: pa.Schema) -> pa.RecordBatch:
@@ -181,14 +185,16 @@ def _assemble(arrays: Mapping[str, pa.Array], rows: int, schema: pa.Schema) -> p
 
 def reconcile(states: Iterable[Mapping[str, Any] | Schema], existing: Schema | None = None) -> Schema:
     """The one schema for several converters' states, and for the schema of a dataset that they add to."""
-    joined = Summary.of_dataset(existing or ())
+    joined = TypeSummary.of_dataset(existing or ())
     for state in states:
         try:
-            summary = Summary.from_json(state) if isinstance(state, Mapping) else Summary.of_dataset(tuple(state))
+            summary = (
+                TypeSummary.from_json(state) if isinstance(state, Mapping) else TypeSummary.of_dataset(tuple(state))
+            )
         except (KeyError, TypeError, ValueError) as error:
             raise DamagedError(f"a task's receipt is malformed ({error}). Build into a fresh folder.") from error
         try:
             joined = join(joined, summary)
-        except Misfit as misfit:
-            raise SchemaError(str(misfit)) from None
+        except ConversionError as mismatch:
+            raise SchemaError(str(mismatch)) from None
     return joined.schema or ()

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardstream.building.inference.misfit import Misfit, brief
-from shardstream.schema import Column, dtype_text, is_list, plain_type
+from shardstream.columns.errors import ConversionError, brief
+from shardstream.columns.schema import Column, dtype_text, is_list, plain_type
 
 MAX_ITEMS = 2**31 - 1  # Arrow counts the items and bytes of one column of one batch in 32 bits
 EXACT_IN_FLOAT = 2**53
@@ -25,7 +25,7 @@ def make_lists(lengths: np.ndarray | list[int], items: pa.Array, nulls: pa.Array
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, out=offsets[1:])
     if offsets[-1] > MAX_ITEMS:
-        raise Misfit(f"holds more than {MAX_ITEMS} items at once, which is the limit. Split the record.")
+        raise ConversionError(f"holds more than {MAX_ITEMS} items at once, which is the limit. Split the record.")
     return pa.ListArray.from_arrays(pa.array(offsets.astype(np.int32)), items, mask=nulls)
 
 
@@ -55,7 +55,7 @@ def plain(array: pa.Array) -> pa.Array:
     dtype = array.type
     if isinstance(dtype, pa.FixedShapeTensorType):
         if dtype.permutation and dtype.permutation != sorted(dtype.permutation):
-            raise Misfit("is a tensor with permuted axes. Make it C-contiguous in a batch transform.")
+            raise ConversionError("is a tensor with permuted axes. Make it C-contiguous in a batch transform.")
         items = plain(array.storage.flatten())
         for depth in range(len(dtype.shape) - 1, 0, -1):
             count = (len(array) - array.null_count) * int(np.prod(dtype.shape[:depth]))
@@ -68,9 +68,9 @@ def plain(array: pa.Array) -> pa.Array:
 
 def _check_storable(dtype: pa.DataType) -> None:
     if types.is_union(dtype) or types.is_interval(dtype):
-        raise Misfit(f"has the Arrow type {dtype}, which neither format stores. Cast it in a batch transform.")
+        raise ConversionError(f"has the Arrow type {dtype}, which neither format stores. Cast it in a batch transform.")
     if types.is_struct(dtype) and len({field.name for field in dtype}) < dtype.num_fields:
-        raise Misfit("is a struct with two fields of one name. Rename one in a batch transform.")
+        raise ConversionError("is a struct with two fields of one name. Rename one in a batch transform.")
     for number in range(dtype.num_fields):
         _check_storable(dtype.field(number).type)
 
@@ -151,7 +151,7 @@ def _cast_struct(array: pa.Array, target: pa.DataType) -> pa.Array:
     children = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
     fitted = [cast(children.pop(field.name, pa.nulls(len(array))), field.type) for field in target]
     if children:
-        raise Misfit(f"has the key {next(iter(children))!r}")
+        raise ConversionError(f"has the key {next(iter(children))!r}")
     return pa.StructArray.from_arrays(fitted, fields=list(target), mask=_nulls(array))
 
 
@@ -172,7 +172,7 @@ def _cast_numbers(array: pa.Array, target: pa.DataType) -> pa.Array:
         else:
             wrong = (result.astype(values.dtype) != values) | ((result < 0) != (values < 0))
     if wrong.any():
-        raise Misfit(f"holds {values[wrong.argmax()]}")
+        raise ConversionError(f"holds {values[wrong.argmax()]}")
     return pa.array(result, mask=nulls)
 
 
@@ -205,4 +205,4 @@ def _cast_other(array: pa.Array, target: pa.DataType) -> pa.Array:
     # The batch is cut after the first bad record before this message is shown, so the last value is to blame.
     last = array.drop_null()[-1]
     shown = str(last.value) if types.is_temporal(dtype) else brief(last.as_py())
-    raise Misfit(f"holds {shown} ({dtype_text(dtype)})")
+    raise ConversionError(f"holds {shown} ({dtype_text(dtype)})")

@@ -14,9 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardstream.building.inference.arrays import cast, measure
-from shardstream.building.inference.misfit import Misfit, brief
+from shardstream.columns.errors import ConversionError, brief
+from shardstream.columns.schema import RESERVED_NAMES, Column, Schema, is_list, parse_column, plain_type
 from shardstream.errors import SchemaError, UsageError
-from shardstream.schema import RESERVED_NAMES, Column, Schema, is_list, parse_column, plain_type
 
 # The last column of a partial schema: columns that are not declared are inferred.
 OTHERS = Column("...", pa.null())
@@ -89,7 +89,7 @@ def _column(name: Any, kind: Any) -> Column:
         if pa.types.is_nested(plain_type(items)):
             return Column(name, plain_type(kind))
         return Column(name, plain_type(items), tuple(shape))
-    except (Misfit, SchemaError) as error:
+    except (ConversionError, SchemaError) as error:
         raise UsageError(f"the schema cannot be used: {error}") from error
 
 
@@ -101,17 +101,19 @@ def _type_text(kind: Any) -> str:
 
 def check_name(name: Any) -> None:
     if not isinstance(name, str) or not name:
-        raise Misfit(f"{brief(name)} cannot name a column. Use text that is not empty.")
+        raise ConversionError(f"{brief(name)} cannot name a column. Use text that is not empty.")
     if name in RESERVED_NAMES:
-        raise Misfit(f"the column name {name!r} is reserved for readers. Rename it, or drop it in a transform.")
+        raise ConversionError(
+            f"the column name {name!r} is reserved for readers. Rename it, or drop it in a transform."
+        )
     if re.search("[\0\ud800-\udfff]", name):
-        raise Misfit(f"the column name {name!a} holds a NUL or a lone surrogate. Rename it.")
+        raise ConversionError(f"the column name {name!a} holds a NUL or a lone surrogate. Rename it.")
 
 
 def enforce(array: pa.Array, column: Column) -> pa.Array:
     """`array` as the declared `column` stores it."""
     if array.null_count and not column.nullable:
-        raise Misfit(
+        raise ConversionError(
             f"is declared {column.type_text}, but is null or missing. "
             f"Give it a value, or declare it {column.type_text}? to allow nulls."
         )
@@ -119,10 +121,12 @@ def enforce(array: pa.Array, column: Column) -> pa.Array:
         found = measure(column.name, array)
         if column.shape and array.null_count < len(array) and not _fits(found, column):
             nested = is_list(found.dtype)
-            raise Misfit("holds jagged lists or null items" if nested else f"holds {_last_type(array)}")
+            raise ConversionError("holds jagged lists or null items" if nested else f"holds {_last_type(array)}")
         return cast(array, column.arrow)
-    except Misfit as misfit:
-        raise Misfit(f"is declared {column.type_text}, but {misfit}. Fix the value, or change the schema.") from misfit
+    except ConversionError as mismatch:
+        raise ConversionError(
+            f"is declared {column.type_text}, but {mismatch}. Fix the value, or change the schema."
+        ) from mismatch
 
 
 def _fits(found: Column, declared: Column) -> bool:

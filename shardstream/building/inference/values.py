@@ -17,8 +17,8 @@ import numpy as np
 import pyarrow as pa
 
 from shardstream.building.inference.arrays import MAX_ITEMS, cast, make_lists, make_maps, plain
-from shardstream.building.inference.misfit import Misfit, brief
-from shardstream.schema import MAX_NESTING, is_list
+from shardstream.columns.errors import ConversionError, brief
+from shardstream.columns.schema import MAX_NESTING, is_list
 
 MAX_KEYS = 4096  # distinct text keys in the dicts of one column, each of which becomes a field
 DECIMAL_DIGITS = 38
@@ -57,7 +57,9 @@ def _kind(cls: type) -> str:
 def to_arrow(values: Sequence[Any], hint: pa.DataType | None = None, depth: int = 0) -> pa.Array:
     """One plain array with exactly these values. `hint` is the declared type, which the caller then casts to."""
     if depth > MAX_NESTING:
-        raise Misfit(f"is nested more than {MAX_NESTING} deep, which is the limit. Flatten it, or store it as text.")
+        raise ConversionError(
+            f"is nested more than {MAX_NESTING} deep, which is the limit. Flatten it, or store it as text."
+        )
     classes = set(map(type, values))
     has_nulls = _NONE in classes
     classes.discard(_NONE)
@@ -83,7 +85,9 @@ def to_arrow(values: Sequence[Any], hint: pa.DataType | None = None, depth: int 
             has_nulls, present = True, [value for value in values if value is not None]
             whole = _decimals(present, hint) if kind == "decimal" else _times(present, kind)
     except (pa.ArrowException, OverflowError) as error:
-        raise Misfit(f"holds {brief(values[-1])}, which cannot be stored ({error}). Convert it first.") from error
+        raise ConversionError(
+            f"holds {brief(values[-1])}, which cannot be stored ({error}). Convert it first."
+        ) from error
     if not has_nulls:
         return whole
     missing = np.array([value is None for value in values])
@@ -107,7 +111,7 @@ def _unwrap(value: Any) -> Any:
         return value.to_numpy(object, na_value=None)
     name = type(value).__name__
     if isinstance(value, np.generic) or not (hasattr(value, "__array__") or hasattr(value, "__array_interface__")):
-        raise Misfit(
+        raise ConversionError(
             f"holds a value of type {name}, {brief(value)}, which cannot be stored. "
             "Convert it to a number, text, bytes, an array, a list or a dict."
         )
@@ -120,23 +124,27 @@ def _unwrap(value: Any) -> Any:
                 value = value.float()  # NumPy has no such type, and float32 holds it exactly
         array = np.asarray(value)
     except Exception as error:  # a foreign object may raise anything
-        raise Misfit(f"holds a {name} that NumPy cannot read ({error}). Convert it to a NumPy array.") from error
+        raise ConversionError(
+            f"holds a {name} that NumPy cannot read ({error}). Convert it to a NumPy array."
+        ) from error
     if array.ndim:
         return array
     if _kind(type(array[()])) in ("other", "array") and array[()] is not None:  # type: ignore[arg-type]
-        raise Misfit(f"holds a {name} of {array.dtype}, which cannot be stored. Convert it to a number or text.")
+        raise ConversionError(
+            f"holds a {name} of {array.dtype}, which cannot be stored. Convert it to a number or text."
+        )
     return array[()]
 
 
-def _mixed(values: Sequence[Any]) -> Misfit:
+def _mixed(values: Sequence[Any]) -> ConversionError:
     first = {_kind(type(value)): value for value in reversed(values) if value is not None}  # type: ignore[arg-type]
     found = " and ".join(f"{kind} ({brief(value)})" for kind, value in reversed(first.items()))
-    return Misfit(f"mixes {found}. Give it one type, in a transform or with --column-types.")
+    return ConversionError(f"mixes {found}. Give it one type, in a transform or with --column-types.")
 
 
 def _simple(values: Sequence[Any], kind: str, classes: set[type]) -> pa.Array:
     if kind == "time" and any(value is not None and value.tzinfo for value in values):
-        raise Misfit("holds a time of day with a time zone, which cannot be stored. Use a datetime.")
+        raise ConversionError("holds a time of day with a time zone, which cannot be stored. Use a datetime.")
     # pyarrow cuts NumPy's strings at the first NUL, and refuses a view that is not contiguous.
     if kind == "bytes" and classes != {bytes}:
         values = [None if value is None else bytes(memoryview(value)) for value in values]
@@ -145,12 +153,12 @@ def _simple(values: Sequence[Any], kind: str, classes: set[type]) -> pa.Array:
     try:
         array = pa.array(values, _SIMPLE[kind])
     except UnicodeEncodeError as error:
-        raise Misfit(
+        raise ConversionError(
             f"holds text with the lone surrogate {error.object[error.start]!a}, which is not Unicode. "
             "Repair the text in a transform, or store it as bytes."
         ) from error
     if isinstance(array, pa.ChunkedArray):
-        raise Misfit(f"holds more than {MAX_ITEMS} bytes at once, which is the limit. Split the record.")
+        raise ConversionError(f"holds more than {MAX_ITEMS} bytes at once, which is the limit. Split the record.")
     return array
 
 
@@ -163,7 +171,7 @@ def _numbers(values: Sequence[Any], classes: set[type], hint: pa.DataType | None
         np.dtype(cls if issubclass(cls, np.generic) else int if issubclass(cls, int) else float) for cls in classes
     }
     if any(dtype.itemsize > 8 for dtype in dtypes):
-        raise Misfit("holds a float wider than 64 bits, which cannot be stored. Convert it to float64.")
+        raise ConversionError("holds a float wider than 64 bits, which cannot be stored. Convert it to float64.")
     if len(classes) == 1 and issubclass(next(iter(classes)), np.generic):
         nulls = np.array([value is None for value in values])
         filled = [0 if value is None else value for value in values] if nulls.any() else values
@@ -179,7 +187,7 @@ def _numbers(values: Sequence[Any], classes: set[type], hint: pa.DataType | None
         return cast(exact, pa.from_numpy_dtype(common)) if common.kind != "f" and common.itemsize < 8 else exact
     for number in numbers:
         if isinstance(number, int) and (number.bit_length() > 64 or float(number) != number):
-            raise Misfit(
+            raise ConversionError(
                 f"mixes floats with {brief(number)}, which a float cannot hold exactly. "
                 "Give it one type, in a transform or with --column-types."
             )
@@ -195,29 +203,29 @@ def _integers(values: Sequence[Any]) -> pa.Array:
     present = [value for value in values if value is not None]
     low, high = min(present), max(present)
     found = brief(low) if low < -(2**63) else brief(high) if high >= 2**64 else f"both {low} and {high}"
-    raise Misfit(f"holds {found}, which no 64-bit integer type can. Store it as text or bytes.")
+    raise ConversionError(f"holds {found}, which no 64-bit integer type can. Store it as text or bytes.")
 
 
 def _times(values: Sequence[Any], kind: str) -> pa.Array:
     if kind == "NumPy time":
         if len({value.dtype.kind for value in values}) > 1:
-            raise Misfit("mixes points in time and durations. Give it one type in a transform.")
+            raise ConversionError("mixes points in time and durations. Give it one type in a transform.")
         return _flat(np.array(values))
     if any(value != value for value in values):
-        raise Misfit("holds NaT. Use None for a missing value.")
+        raise ConversionError("holds NaT. Use None for a missing value.")
     fine = any(getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0) for value in values)
     unit = "ns" if fine else "us"
     if kind == "timedelta":
         return pa.array(values, pa.duration(unit))
     aware = {value.utcoffset() is not None for value in values}
     if len(aware) > 1:
-        raise Misfit("mixes datetimes with and without a time zone. Give all of them one, or none.")
+        raise ConversionError("mixes datetimes with and without a time zone. Give all of them one, or none.")
     return pa.array(values, pa.timestamp(unit, "UTC" if aware.pop() else None))
 
 
 def _decimals(values: Sequence[Decimal], hint: pa.DataType | None) -> pa.Array:
     if not all(value.is_finite() for value in values):
-        raise Misfit("holds a Decimal that is not finite. Use None for a missing value, or a float.")
+        raise ConversionError("holds a Decimal that is not finite. Use None for a missing value, or a float.")
     if hint is not None and pa.types.is_decimal(hint):
         try:
             return pa.array(values, hint)
@@ -225,7 +233,9 @@ def _decimals(values: Sequence[Decimal], hint: pa.DataType | None) -> pa.Array:
             pass  # the caller's cast words the error
     scale = max(DECIMAL_PLACES, *(-int(value.as_tuple().exponent) for value in values))
     if scale + max(0, *(value.adjusted() + 1 for value in values)) > DECIMAL_DIGITS:
-        raise Misfit("holds a Decimal with too many digits. Round it, or declare its type, as in decimal256(60,20).")
+        raise ConversionError(
+            "holds a Decimal with too many digits. Round it, or declare its type, as in decimal256(60,20)."
+        )
     return pa.array(values, pa.decimal128(DECIMAL_DIGITS, scale))
 
 
@@ -236,9 +246,11 @@ def _flat(items: np.ndarray) -> pa.Array:
         days = dtype.kind == "M" and np.datetime_data(dtype)[0] not in ("h", "m")
         items = items.astype(f"{dtype.kind}8[{'D' if days else 's'}]")
         if dtype.kind == "m" and np.datetime_data(dtype)[0] in ("Y", "M"):
-            raise Misfit("holds a duration in months or years, which have no fixed length. Convert it to days.")
+            raise ConversionError(
+                "holds a duration in months or years, which have no fixed length. Convert it to days."
+            )
         if days and (np.abs(items[~np.isnat(items)].astype(np.int64)) >= 2**31).any():
-            raise Misfit("holds a date millions of years away, which cannot be stored. Store it as a number.")
+            raise ConversionError("holds a date millions of years away, which cannot be stored. Store it as a number.")
     return plain(pa.array(items.astype(items.dtype.newbyteorder("="), copy=False)))
 
 
@@ -247,7 +259,9 @@ def _arrays(values: Sequence[np.ndarray], hint: pa.DataType | None, depth: int) 
     dtype, ndim = next(iter(layouts))
     for found, _ in layouts:
         if found.kind not in "biufmMOSUT" or (found.kind == "f" and found.itemsize > 8):
-            raise Misfit(f"holds an array of {found}, which cannot be stored. Split it, or view it as real numbers.")
+            raise ConversionError(
+                f"holds an array of {found}, which cannot be stored. Split it, or view it as real numbers."
+            )
     if len(layouts) > 1 or dtype.kind in "OSUT":
         return _lists(values, hint, depth)
     if depth + ndim > MAX_NESTING:
@@ -273,12 +287,12 @@ def _dicts(values: Sequence[Mapping[Any, Any]], hint: pa.DataType | None, depth:
     if (hint is not None and pa.types.is_map(hint)) or not all(isinstance(key, str) for key in keys):
         flat_keys = to_arrow(list(chain.from_iterable(values)), None, depth + 1) if keys else pa.array([], pa.string())
         if flat_keys.null_count or pa.types.is_nested(flat_keys.type):
-            raise Misfit("holds a dict with None or a tuple as a key. Use text or numbers as keys.")
+            raise ConversionError("holds a dict with None or a tuple as a key. Use text or numbers as keys.")
         items = to_arrow([item for value in values for item in value.values()], None, depth + 1)
         pairs = pa.StructArray.from_arrays([flat_keys, items], ["key", "value"])
         return make_maps(make_lists(list(map(len, values)), pairs))
     if len(keys) > MAX_KEYS:
-        raise Misfit(
+        raise ConversionError(
             f"holds dicts with more than {MAX_KEYS} different keys, which is the limit. "
             "Store keys and values as two lists, or the dict as JSON text."
         )

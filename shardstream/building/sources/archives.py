@@ -21,7 +21,7 @@ from shardstream.building.sources.base import (
     Planning,
     SourceBatch,
 )
-from shardstream.building.sources.streams import Stream, StreamSource, cut_streams
+from shardstream.building.sources.streams import InputStream, StreamReader, cut_streams
 from shardstream.errors import DamagedError, DataError
 from shardstream.storage import Entry, is_junk
 
@@ -37,13 +37,13 @@ def _padded(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK
 
 
-def _damage(stream: Stream, offset: int, cause: object) -> DamagedError:
+def _damage(stream: InputStream, offset: int, cause: object) -> DamagedError:
     return DamagedError(
         f"{stream.name}, byte {offset}: the tar file is damaged or cut short ({cause}). Copy or download it again."
     )
 
 
-def _header(stream: Stream) -> tarfile.TarInfo | None:
+def _header(stream: InputStream) -> tarfile.TarInfo | None:
     """The next member's header, with the stream at its data. None for a block of zeros."""
     offset, blocks = stream.position, b""
     try:
@@ -67,7 +67,7 @@ def _header(stream: Stream) -> tarfile.TarInfo | None:
     return member
 
 
-def _members(stream: Stream, start: int, stop: int) -> Iterator[tuple[int, str, str, tarfile.TarInfo]]:
+def _members(stream: InputStream, start: int, stop: int) -> Iterator[tuple[int, str, str, tarfile.TarInfo]]:
     """The offset, key, suffix and header of each file, with the stream at its data.
 
     tarfile's own loop is not used, because it takes a cut or damaged header for the end of the archive.
@@ -93,7 +93,7 @@ def _members(stream: Stream, start: int, stop: int) -> Iterator[tuple[int, str, 
 
 
 def plan(planning: Planning) -> list[Piece]:
-    def cut(stream: Stream, step: int) -> list[Piece]:
+    def cut(stream: InputStream, step: int) -> list[Piece]:
         pieces, start, last = [], 0, None
         for offset, key, suffix, _ in _members(stream, 0, TO_END):
             if suffix and key != last and offset - start >= step:
@@ -105,11 +105,11 @@ def plan(planning: Planning) -> list[Piece]:
     return cut_streams(planning, cut, text=False)
 
 
-class Reader(StreamSource):
-    def new_stream(self, entry: Entry) -> Stream:
-        return Stream(self.store, entry, text=False)
+class TarReader(StreamReader):
+    def new_stream(self, entry: Entry) -> InputStream:
+        return InputStream(self.store, entry, text=False)
 
-    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+    def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         records: list[dict[str, Any]] = []
         start = piece.start
 
@@ -129,7 +129,7 @@ class Reader(StreamSource):
             yield batch()
 
 
-def _samples(stream: Stream, piece: Piece) -> Iterator[tuple[dict[str, Any], str]]:
+def _samples(stream: InputStream, piece: Piece) -> Iterator[tuple[dict[str, Any], str]]:
     record: dict[str, Any] = {}
     fault, size = "", 0
     for offset, key, suffix, member in _members(stream, piece.start, piece.stop):

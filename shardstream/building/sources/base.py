@@ -13,11 +13,11 @@ import pyarrow as pa
 
 from shardstream.building.inference import Converter
 from shardstream.building.inference.arrays import measure, plain
-from shardstream.building.inference.misfit import Misfit
 from shardstream.building.sources.options import SourceOptions
+from shardstream.columns.errors import ConversionError
+from shardstream.columns.schema import Column, Schema
+from shardstream.columns.values import to_values
 from shardstream.errors import DataError, SchemaError
-from shardstream.formats.values import to_values
-from shardstream.schema import Column, Schema
 from shardstream.storage import Entry, Store
 
 BATCH_BYTES = 4 * 2**20
@@ -141,7 +141,7 @@ class SourceBatch:
         try:
             array = plain(array)
             return record_values(array, self._schema.get(name) or measure(name, array))
-        except (Misfit, UnicodeDecodeError) as error:
+        except (ConversionError, UnicodeDecodeError) as error:
             raise SchemaError(f"{self.place(0)} or after: column {name!r} cannot be read: {error}") from error
 
 
@@ -168,7 +168,7 @@ def _in_python_range(times: pa.Array) -> bool:
     return bool(((found >= np.datetime64("0001-01-02")) & (found < np.datetime64("9999-12-31"))).all())
 
 
-class Source:
+class SourceReader:
     """Reads pieces, in whatever order they come. One thread uses it at a time."""
 
     def __init__(self, store: Store, options: SourceOptions, spec: Mapping[str, Any]) -> None:

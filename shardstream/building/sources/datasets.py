@@ -22,13 +22,12 @@ from shardstream.building.sources.base import (
     record_places,
 )
 from shardstream.building.sources.options import SourceOptions
-from shardstream.building.sources.parquet import ShardSource, cut_shard, shard_weight
-from shardstream.catalog import Catalog
+from shardstream.building.sources.parquet import ShardReader, cut_shard, shard_weight
+from shardstream.columns.schema import Column, Schema, arrow_schema
+from shardstream.datasets.opening import open_published, published_version
 from shardstream.errors import AccessError, DataError
-from shardstream.formats import Block, Columns, get_format
-from shardstream.formats import Reader as ShardReader
-from shardstream.reading.opening import open_published, published_version
-from shardstream.schema import Column, Schema, arrow_schema
+from shardstream.formats import Block, Columns, Reader, get_format
+from shardstream.formats.catalog import Catalog
 from shardstream.storage import Entry, Store
 
 
@@ -59,7 +58,7 @@ def plan(catalog: Catalog, sizing: Callable[[int], int]) -> tuple[dict[str, Any]
     return {"kind": "dataset", "root": catalog.home.url, **pin}, pieces
 
 
-class Reader(ShardSource):
+class DatasetReader(ShardReader):
     """A piece's `first` is the number of its shard."""
 
     @cached_property
@@ -72,7 +71,7 @@ class Reader(ShardSource):
         return catalog
 
     @cached_property
-    def _reader(self) -> ShardReader:
+    def _reader(self) -> Reader:
         manifest = self._catalog.manifest
         return get_format(manifest.format).reader(self._catalog, manifest.schema)
 

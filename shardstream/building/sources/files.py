@@ -13,8 +13,8 @@ from shardstream.building.sources.base import (
     OnError,
     Piece,
     Planning,
-    Source,
     SourceBatch,
+    SourceReader,
     change,
 )
 from shardstream.building.sources.streams import LFS_ADVICE, LFS_POINTER
@@ -52,7 +52,7 @@ def _classes(planning: Planning, found: set[str]) -> list[str]:
     return named
 
 
-class Reader(Source):
+class FolderReader(SourceReader):
     def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
         if self.store.is_local:
             for group in _groups(pieces, BATCH_BYTES):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES, TO_END
-from shardstream.building.sources.streams import Stream, not_utf8
+from shardstream.building.sources.streams import InputStream, not_utf8
 from shardstream.errors import DataError
 
 _SPACE = re.compile(r"[ \t\r\n]*")
@@ -49,7 +49,7 @@ def explain(error: Exception) -> str:
 class _Text:
     """A window on the decoded stream. Latin-1 keeps one character a byte, so that planning can tell offsets."""
 
-    def __init__(self, stream: Stream, start: int, stop: int, encoding: str) -> None:
+    def __init__(self, stream: InputStream, start: int, stop: int, encoding: str) -> None:
         stream.seek(start)
         self._stream, self._stop = stream, stop
         self._decoder = codecs.getincrementaldecoder(encoding)()
@@ -117,7 +117,9 @@ class _Text:
         return DataError(f"{self._stream.name}, line {line}: {cause}")
 
 
-def iter_values(stream: Stream, start: int, stop: int, *, scanning: bool = False) -> Iterator[tuple[int, Any, int]]:
+def iter_values(
+    stream: InputStream, start: int, stop: int, *, scanning: bool = False
+) -> Iterator[tuple[int, Any, int]]:
     """The offset, value and size of each item in [start, stop), which are offsets that scanning gave.
 
     While `scanning`, offsets are exact and text in the values is not.

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from shardstream.building.sources.options import SourceOptions
-from shardstream.building.sources.streams import Stream
+from shardstream.building.sources.streams import InputStream
 from shardstream.errors import DataError, UsageError
 from shardstream.storage import Entry, Store
 
@@ -88,7 +88,7 @@ def _content_kind(store: Store, entry: Entry) -> str | None:
     if head and sniff(head, entry.size):
         return "tfrecord"
     try:
-        head = Stream(store, entry, text=False).head
+        head = InputStream(store, entry, text=False).head
     except DataError:
         return None
     if head[257:262] == b"ustar":

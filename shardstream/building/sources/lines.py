@@ -13,7 +13,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.inference.misfit import brief
 from shardstream.building.sources.base import (
     BATCH_BYTES,
     BATCH_ROWS,
@@ -26,11 +25,12 @@ from shardstream.building.sources.base import (
     SourceBatch,
 )
 from shardstream.building.sources.jsonvalues import explain, iter_values, spans_lines
-from shardstream.building.sources.streams import HEAD_BYTES, Stream, StreamSource, cut_streams, not_utf8
-from shardstream.building.sources.tables.readings import retype
+from shardstream.building.sources.streams import HEAD_BYTES, InputStream, StreamReader, cut_streams, not_utf8
+from shardstream.building.sources.tables.cells import retype
 from shardstream.building.sources.wrappers import refuse_wrapper, unwrapped
+from shardstream.columns.errors import brief
+from shardstream.columns.schema import Column
 from shardstream.errors import DataError
-from shardstream.schema import Column
 
 _MAX_COUNTED_BYTES = 2**26  # further into a file, a place gives a byte offset rather than count the lines before it
 
@@ -46,7 +46,7 @@ def plan(planning: Planning) -> list[Piece]:
     if planning.facts["typed"]:
         _note_unseen_keys(planning)
 
-    def cut(stream: Stream, step: int) -> list[Piece] | None:
+    def cut(stream: InputStream, step: int) -> list[Piece] | None:
         if kind == "text" or not spans_lines(stream.head, kind):
             return None
         pieces, start, first = [], 0, 0
@@ -63,7 +63,7 @@ def _note_unseen_keys(planning: Planning) -> None:
     """A key may first appear anywhere, so one that the front lacks may be a slip, but is no error."""
     entry = max(planning.entries, key=lambda entry: entry.size)
     try:
-        head = Stream(planning.store, entry, text=True, encoding=planning.options.encoding).head
+        head = InputStream(planning.store, entry, text=True, encoding=planning.options.encoding).head
     except DataError:
         return  # reading reports it, where it can be skipped
     for name in planning.facts["typed"]:
@@ -71,11 +71,11 @@ def _note_unseen_keys(planning: Planning) -> None:
             planning.notes.append(f"--column-types names {name!r}, which the start of {entry.path} lacks. Check it.")
 
 
-def _line_end(stream: Stream) -> bytes:
+def _line_end(stream: InputStream) -> bytes:
     return b"\r" if b"\n" not in stream.head and b"\r" in stream.head[:-1] else b"\n"
 
 
-def _through_line_end(stream: Stream, end: bytes) -> bytes:
+def _through_line_end(stream: InputStream, end: bytes) -> bytes:
     """Read on to the end of the line that the stream is in."""
     parts, start = [], stream.position
     while data := stream.read(min(max(1024, stream.position - start), BATCH_BYTES)):
@@ -92,7 +92,7 @@ def _through_line_end(stream: Stream, end: bytes) -> bytes:
     return b"".join(parts)
 
 
-def iter_lines(stream: Stream, start: int, stop: int) -> Iterator[list[bytes]]:
+def iter_lines(stream: InputStream, start: int, stop: int) -> Iterator[list[bytes]]:
     """The lines that start in [start, stop), without their ends, some at a time."""
     end = _line_end(stream)
     stream.seek(max(0, start - 1))
@@ -106,12 +106,12 @@ def iter_lines(stream: Stream, start: int, stop: int) -> Iterator[list[bytes]]:
     stream.unread(tail)  # the next piece starts by reading it, and a compressed file cannot step back
 
 
-class Reader(StreamSource):
+class LineReader(StreamReader):
     @cached_property
     def _types(self) -> list[Column]:
         return [Column.from_json(stored) for stored in self.spec["types"]]
 
-    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+    def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         name, kind = self.store.locate(piece.path), self.spec["kind"]
         if kind != "text" and spans_lines(stream.head, kind):
             values = enumerate(iter_values(stream, piece.start, piece.stop))
@@ -148,7 +148,7 @@ class Reader(StreamSource):
                     record[column.name] = value
         return faults
 
-    def _lines(self, stream: Stream, piece: Piece, place: Place, on_error: OnError) -> Iterator[_Found]:
+    def _lines(self, stream: InputStream, piece: Piece, place: Place, on_error: OnError) -> Iterator[_Found]:
         is_text, number = self.spec["kind"] == "text", -1
         keeps_blank = is_text and self.options.keep_blank_lines
         decode = json.JSONDecoder().decode

@@ -9,7 +9,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building import usercode
 from shardstream.building.inference import Converter
 from shardstream.building.records import RecordBuffer, frame_table, is_frame
 from shardstream.building.sources.base import (
@@ -24,6 +23,7 @@ from shardstream.building.sources.base import (
 from shardstream.errors import DataError, SchemaError, TransformError, UsageError
 from shardstream.manifest import digest
 from shardstream.storage import Entry
+from shardstream.workers import usercode
 
 _SAMPLES = 8
 
@@ -140,7 +140,7 @@ def _batch_stamp(batch: Any) -> str:
     return digest(re.sub(" at 0x[0-9a-f]+", "", ascii(batch)).encode())
 
 
-class Reader:
+class ObjectReader:
     def __init__(self, spec: Mapping[str, Any], held: Any) -> None:
         self._code, self._held = spec.get("code"), held
         self._name = self._code or "the source"

@@ -13,11 +13,13 @@ from shardstream.building.sources.base import (
     OnError,
     Piece,
     Planning,
-    Source,
     SourceBatch,
+    SourceReader,
     record_places,
     report_file,
 )
+from shardstream.columns.schema import Column, Schema
+from shardstream.datasets.finding import map_files
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.caching import SharedCache
@@ -25,8 +27,6 @@ from shardstream.formats.parquet import describe, iter_arrow, merge
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.reading import footer_cache
 from shardstream.manifest import Shard
-from shardstream.reading.finding import map_files
-from shardstream.schema import Column, Schema
 from shardstream.storage import Entry, Store
 
 _KEPT_SHARDS = 1024
@@ -81,7 +81,7 @@ def cut_shard(entry: Entry, shard: Shard, step: int, forward_step: int) -> list[
     return pieces
 
 
-class ShardSource(Source):
+class ShardReader(SourceReader):
     """Keeps parsed footers, since a shuffled task reads hundreds of pieces of one file."""
 
     @cached_property
@@ -97,7 +97,7 @@ class ShardSource(Source):
                 start += len(batch)
 
 
-class Reader(ShardSource):
+class ParquetFileReader(ShardReader):
     @cached_property
     def _schema(self) -> Schema:
         return tuple(map(Column.from_json, self.spec["columns"]))

@@ -7,39 +7,39 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any, cast
+from typing import Any
 
-from shardstream.building import usercode
 from shardstream.building.inference import OTHERS, parse_schema
 from shardstream.building.sources import archives, datasets, files, kinds, lines, objects, parquet, tfrecords
-from shardstream.building.sources.base import Piece, Planning, Source
+from shardstream.building.sources.base import Piece, Planning, SourceReader
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.tables import source as tables
+from shardstream.columns.schema import Schema
+from shardstream.datasets.finding import name_source, refuse_stale_shards
 from shardstream.errors import DataError, UsageError
-from shardstream.reading.finding import name_source, refuse_stale_shards
-from shardstream.schema import Schema
 from shardstream.storage import Store, expand
+from shardstream.workers import usercode
 
 SPEC_VERSION = 1
 
 _JSON = ("encoding", "column_types", "date_format")
 _LINES = ("trim", "keep_blank_lines")
 _TABLE = (*_JSON, *_LINES, "decimal", "delimiter", "quote", "null_values", "skip_rows", "header_rows", "skip_footer")
-# The module that reads each kind, and the options that mean something to it.
-_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "files": (files, ("label_from_folder", "classes")),
-    "csv": (tables, _TABLE),
-    "tsv": (tables, _TABLE),
-    "jsonl": (lines, (*_JSON, "records_at")),
-    "json": (lines, (*_JSON, "records_at")),
-    "text": (lines, ("encoding", *_LINES)),
-    "webdataset": (archives, ()),
-    "parquet": (parquet, ()),
-    "tfrecord": (tfrecords, ()),
-    "tfrecord-bytes": (tfrecords, ()),
-    "dataset": (datasets, ()),
-    "code": (objects, ()),
-    "object": (objects, ()),
+# For each kind of input: what cuts its files into pieces, what reads those, and the options that mean something to it.
+_KINDS: dict[str, tuple[Any, Any, tuple[str, ...]]] = {
+    "files": (files.plan, files.FolderReader, ("label_from_folder", "classes")),
+    "csv": (tables.plan, tables.TableReader, _TABLE),
+    "tsv": (tables.plan, tables.TableReader, _TABLE),
+    "jsonl": (lines.plan, lines.LineReader, (*_JSON, "records_at")),
+    "json": (lines.plan, lines.LineReader, (*_JSON, "records_at")),
+    "text": (lines.plan, lines.LineReader, ("encoding", *_LINES)),
+    "webdataset": (archives.plan, archives.TarReader, ()),
+    "parquet": (parquet.plan, parquet.ParquetFileReader, ()),
+    "tfrecord": (tfrecords.plan, tfrecords.TFRecordFileReader, ()),
+    "tfrecord-bytes": (tfrecords.plan, tfrecords.TFRecordFileReader, ()),
+    "dataset": (None, datasets.DatasetReader, ()),
+    "code": (None, objects.ObjectReader, ()),
+    "object": (None, objects.ObjectReader, ()),
 }
 
 
@@ -82,7 +82,7 @@ def plan_source(
         refuse_stale_shards(store, listed, entries, source)
     facts = {"kind": kind, "root": store.url, "typed": [column.name for column in typed if column != OTHERS]}
     planning = Planning(store, entries, options, sizing, types, facts, notes, transformed)
-    pieces = _KINDS[kind][0].plan(planning)
+    pieces = _KINDS[kind][0](planning)
     if not pieces or (kind != "files" and not any(entry.size for entry in entries)):
         raise DataError(f"{name_source(source)} holds no records. Check that it was exported or downloaded whole.")
     return _finished(facts, options, pieces, notes)
@@ -90,7 +90,7 @@ def plan_source(
 
 def _check_options(kind: str, options: SourceOptions) -> None:
     for option in fields(options):
-        if option.name not in ("input_format", *_KINDS[kind][1]) and getattr(options, option.name) != option.default:
+        if option.name not in ("input_format", *_KINDS[kind][2]) and getattr(options, option.name) != option.default:
             raise UsageError(
                 f"--{option.name.replace('_', '-')} means nothing for this source, which is read as {kind}. "
                 "Leave it out, or name the kind of input with --input-format."
@@ -114,13 +114,13 @@ def _finished(
     return SourcePlan(spec, pieces, running.hexdigest()[:16], notes, schema)
 
 
-def open_source(spec: Mapping[str, Any], storage_options: Mapping[str, Any] | None, held: Any = None) -> Source:
+def open_source(spec: Mapping[str, Any], storage_options: Mapping[str, Any] | None, held: Any = None) -> SourceReader:
     """`held` is the source itself, where the spec's kind is "object"."""
     if spec.get("version") != SPEC_VERSION or spec.get("kind") not in _KINDS:
         raise DataError(
             "the build was planned by another version of shardstream. Use that, or build into a fresh folder."
         )
-    module = _KINDS[spec["kind"]][0]
-    if module is objects:
-        return cast(Source, objects.Reader(spec, held))
-    return cast(Source, module.Reader(Store(spec["root"], storage_options), SourceOptions(**spec["options"]), spec))
+    reader = _KINDS[spec["kind"]][1]
+    if spec["kind"] in ("code", "object"):
+        return reader(spec, held)
+    return reader(Store(spec["root"], storage_options), SourceOptions(**spec["options"]), spec)

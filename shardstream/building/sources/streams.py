@@ -23,15 +23,15 @@ from shardstream.building.sources.base import (
     OnError,
     Piece,
     Planning,
-    Source,
     SourceBatch,
+    SourceReader,
     check_unchanged,
     even_pieces,
     merged,
     report_file,
 )
+from shardstream.datasets.finding import map_files
 from shardstream.errors import DamagedError, DataError, ShardstreamError
-from shardstream.reading.finding import map_files
 from shardstream.storage import Entry, Store
 
 HEAD_BYTES = 2**16
@@ -64,7 +64,7 @@ LFS_POINTER = b"version https://git-lfs.github.com/spec/"
 LFS_ADVICE = "a Git LFS pointer, not the file that it stands for. Run `git lfs pull`."
 
 
-class Stream:
+class InputStream:
     """A cursor in one file. `head` holds the first HEAD_BYTES or more."""
 
     def __init__(self, store: Store, entry: Entry, *, text: bool, encoding: str | None = None) -> None:
@@ -210,13 +210,13 @@ def not_utf8(error: UnicodeDecodeError) -> str:
     )
 
 
-class StreamSource(Source):
+class StreamReader(SourceReader):
     """Keeps the last stream open, so that later pieces of a compressed file carry on from the earlier ones."""
 
-    _stream: Stream | None = None
+    _stream: InputStream | None = None
 
-    def new_stream(self, entry: Entry) -> Stream:
-        return Stream(self.store, entry, text=True, encoding=self.options.encoding)
+    def new_stream(self, entry: Entry) -> InputStream:
+        return InputStream(self.store, entry, text=True, encoding=self.options.encoding)
 
     def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
         for small, run in groupby(merged(pieces), lambda piece: piece.size <= HEAD_BYTES):
@@ -233,13 +233,13 @@ class StreamSource(Source):
                 for piece in group:
                     yield from self._read_opened(streams[piece.entry], piece, on_error)
 
-    def _opened(self, entry: Entry) -> Stream | DataError:
+    def _opened(self, entry: Entry) -> InputStream | DataError:
         try:
             return self.new_stream(entry)
         except DataError as error:
             return error
 
-    def _checked(self, entry: Entry) -> Stream | DataError:
+    def _checked(self, entry: Entry) -> InputStream | DataError:
         try:
             return self._opened(entry)
         finally:
@@ -248,11 +248,11 @@ class StreamSource(Source):
     def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         kept, self._stream = self._stream, None  # one that fails is not kept
         stream = kept if kept and kept.entry == piece.entry else self._opened(piece.entry)
-        if (yield from self._read_opened(stream, piece, on_error)) and isinstance(stream, Stream):
+        if (yield from self._read_opened(stream, piece, on_error)) and isinstance(stream, InputStream):
             self._stream = stream
 
     def _read_opened(
-        self, stream: Stream | DataError, piece: Piece, on_error: OnError
+        self, stream: InputStream | DataError, piece: Piece, on_error: OnError
     ) -> Generator[SourceBatch, None, bool]:
         """A whole file that fails before any of it is passed on is one bad input. Later, records would go missing."""
         skippable = (piece.start, piece.stop) == (0, TO_END)
@@ -275,14 +275,16 @@ class StreamSource(Source):
             return False
         return True
 
-    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+    def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         raise NotImplementedError
 
     def close(self) -> None:
         self._stream = None
 
 
-def cut_streams(planning: Planning, cut: Callable[[Stream, int], list[Piece] | None], *, text: bool) -> list[Piece]:
+def cut_streams(
+    planning: Planning, cut: Callable[[InputStream, int], list[Piece] | None], *, text: bool
+) -> list[Piece]:
     """Pieces of all files. `cut` takes a stream and a step; where it gives None, the file is lines."""
     store, entries = planning.store, planning.entries
     stored = sum(entry.size for entry in entries)
@@ -292,7 +294,7 @@ def cut_streams(planning: Planning, cut: Callable[[Stream, int], list[Piece] | N
         if entry.size <= small:
             return entry.size, True
         try:
-            stream = Stream(store, entry, text=text, encoding=planning.options.encoding)
+            stream = InputStream(store, entry, text=text, encoding=planning.options.encoding)
             return stream.estimate_length(), stream.seekable
         except DataError:
             return 0, True  # reading reports it, where it can be skipped
@@ -306,7 +308,7 @@ def cut_streams(planning: Planning, cut: Callable[[Stream, int], list[Piece] | N
         if length <= wanted:
             return [Piece.of(entry, 0, TO_END, length)]
         try:
-            stream = Stream(store, entry, text=text, encoding=planning.options.encoding)
+            stream = InputStream(store, entry, text=text, encoding=planning.options.encoding)
             found = cut(stream, wanted)
         except DataError:
             if length > BATCH_BYTES:

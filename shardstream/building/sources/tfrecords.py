@@ -20,17 +20,17 @@ from shardstream.building.sources.base import (
     record_places,
 )
 from shardstream.building.sources.datasets import to_batch
-from shardstream.building.sources.streams import Stream, StreamSource
+from shardstream.building.sources.streams import InputStream, StreamReader
+from shardstream.columns.schema import Column, Schema
+from shardstream.datasets.finding import map_files
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.tfrecord import layout, merge, sniff
-from shardstream.formats.tfrecord.codec import Status
 from shardstream.formats.tfrecord.decoding import Decoder
-from shardstream.formats.tfrecord.findings import Survey
-from shardstream.formats.tfrecord.streams import Inflater, Stretch, detect_compression, frame_error, scan_stretch
+from shardstream.formats.tfrecord.streams import Frames, Inflater, detect_compression, frame_error, scan_frames
+from shardstream.formats.tfrecord.survey import Survey
 from shardstream.manifest import Shard
-from shardstream.reading.finding import map_files
-from shardstream.schema import Column, Schema
+from shardstream.native.codec import Status
 from shardstream.storage import Entry, Store
 
 _BYTES_NAME = "data"
@@ -47,7 +47,7 @@ class _Inflated:
         return bytes(buffer[:filled])
 
 
-class _Frames(Stream):
+class _RecordStream(InputStream):
     """A record's length can look like the start of compressed data, so TFRecord's own test comes first."""
 
     def __init__(self, store: Store, entry: Entry) -> None:
@@ -68,7 +68,7 @@ class _Frames(Stream):
         return None if compression == "none" else inflated
 
 
-def _stretches(stream: Stream, start: int, stop: int, first: int) -> Iterator[Stretch]:
+def _stretches(stream: InputStream, start: int, stop: int, first: int) -> Iterator[Frames]:
     """The verified records in [start, stop), the first of which has the number `first`."""
     stream.seek(start)
     data = b""
@@ -76,7 +76,7 @@ def _stretches(stream: Stream, start: int, stop: int, first: int) -> Iterator[St
         wanted = max(BATCH_BYTES if start else 2**16, len(data))
         fresh = stream.read(wanted if stop == TO_END else min(wanted, stop - stream.position))
         data += fresh
-        status, stretch = scan_stretch(memoryview(data), first, start)
+        status, stretch = scan_frames(memoryview(data), first, start)
         if len(stretch.places):
             yield stretch
         data, start, first = data[len(stretch.data) :], start + len(stretch.data), first + len(stretch.places)
@@ -90,7 +90,7 @@ def plan(planning: Planning) -> list[Piece]:
     as_bytes, step = planning.facts["kind"] == "tfrecord-bytes", planning.fine_step
 
     def scan(entry: Entry) -> tuple[list[Piece], bool, Description]:
-        stream = _Frames(planning.store, entry)
+        stream = _RecordStream(planning.store, entry)
         survey, cutter = Survey(stream.name), Cutter(entry, step, 0, 0)
         for stretch in _stretches(stream, 0, TO_END, 0):
             cutter.add(
@@ -115,7 +115,7 @@ def plan(planning: Planning) -> list[Piece]:
     return pieces
 
 
-class Reader(StreamSource):
+class TFRecordFileReader(StreamReader):
     @cached_property
     def _schema(self) -> Schema:
         return tuple(map(Column.from_json, self.spec["columns"]))
@@ -124,10 +124,10 @@ class Reader(StreamSource):
     def _decoder(self) -> Decoder:
         return Decoder(self._schema, self._schema, self._schema, strict=False)
 
-    def new_stream(self, entry: Entry) -> Stream:
-        return _Frames(self.store, entry)
+    def new_stream(self, entry: Entry) -> InputStream:
+        return _RecordStream(self.store, entry)
 
-    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+    def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         for stretch in _stretches(stream, piece.start, piece.stop, piece.first):
             batch = to_batch(self._decoder.decode((stretch.data,), stretch.places), self._schema)
             if self.spec["kind"] == "tfrecord-bytes":

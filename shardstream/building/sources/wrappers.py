@@ -8,7 +8,7 @@ from typing import Any
 
 from shardstream.building.sources.base import TO_END, OnError, Place, Planning
 from shardstream.building.sources.jsonvalues import iter_values
-from shardstream.building.sources.streams import Stream
+from shardstream.building.sources.streams import InputStream
 from shardstream.errors import DataError
 
 _USUAL_KEYS = ("data", "rows", "records", "items", "results", "value", "examples")
@@ -19,7 +19,7 @@ def refuse_wrapper(planning: Planning) -> None:
     """Stop where the first file looks like a whole table. Among many files, one object each is usually a record."""
     entry, alone = planning.entries[0], len(planning.entries) == 1
     try:
-        stream = Stream(planning.store, entry, text=True, encoding=planning.options.encoding)
+        stream = InputStream(planning.store, entry, text=True, encoding=planning.options.encoding)
         is_object = stream.head.lstrip().startswith(b"{")
         values = [value for _, value, _ in islice(iter_values(stream, 0, TO_END), 2 * is_object)]
     except DataError:

@@ -1,7 +1,7 @@
 """Parquet shards. A unit is a row group; pyarrow encodes and decodes, and this package decides which bytes move.
 
 Writing: `writing`. Examining any file: `survey` (facts in the footer) -> `describing`. Reading: `footer` and `index`
-say where the bytes are -> `shard` fetches, checks and decodes them -> `casting` -> `holders` keep them for `reading`.
+say where the bytes are -> `shard` fetches, checks and decodes them -> `casting` -> `buffers` keep them for `reading`.
 """
 
 from shardstream.formats.parquet.describing import describe, merge

@@ -8,9 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, dtype_text, is_list, plain_type
+from shardstream.columns.values import exact_numbers, measure, shapes_from_counts, to_arrays
 from shardstream.errors import SchemaError
-from shardstream.formats.values import exact_numbers, measure, shapes_from_counts, to_arrays
-from shardstream.schema import Column, dtype_text, is_list, plain_type
 
 _JULIAN_EPOCH_DAYS = 2_440_588
 _DAY_SECONDS = 86_400

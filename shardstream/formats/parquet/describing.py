@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, Schema, is_list, plain_type, unify
 from shardstream.errors import DataError, SchemaError
 from shardstream.formats import Description
-from shardstream.formats.kernels import crc32c
 from shardstream.formats.parquet.casting import tensor_shape
 from shardstream.formats.parquet.footer import (
     KEY,
@@ -28,14 +28,14 @@ from shardstream.formats.parquet.footer import (
     footer_cuts,
     open_file,
 )
-from shardstream.formats.parquet.index import Index, mark_offsets
+from shardstream.formats.parquet.index import ParquetIndex, mark_offsets
 from shardstream.formats.parquet.layout import item_bytes
 from shardstream.formats.parquet.partitions import partition_column, partition_values
 from shardstream.formats.parquet.survey import Leaf, survey
 from shardstream.formats.parquet.writing import NOTE_VERSION
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import Shard, digest
-from shardstream.schema import Column, Schema, is_list, plain_type, unify
+from shardstream.native.kernels import crc32c
 from shardstream.storage import Entry, Store
 
 _SAMPLE_BYTES = 64 * 2**20
@@ -178,7 +178,7 @@ def _take_checksums(store: Store, entry: Entry, footer: Footer, cuts: Sequence[i
         for start, end in pairwise(mark_offsets(spans, entry.size).tolist()):
             piece = source.read(end - start)
             marks[end], crc32 = crc32c(piece, marks[start]), zlib.crc32(piece, crc32)
-    return Index.of(footer.rows, spans, marks, written=False, plain={}, cuts=cuts).encode(), f"crc32:{crc32:08x}"
+    return ParquetIndex.of(footer.rows, spans, marks, written=False, plain={}, cuts=cuts).encode(), f"crc32:{crc32:08x}"
 
 
 def merge(described: Sequence[Description]) -> Schema:

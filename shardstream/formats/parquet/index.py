@@ -16,9 +16,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shardstream.columns.schema import Column
 from shardstream.errors import DamagedError, DataError
-from shardstream.formats.kernels import crc32c
-from shardstream.schema import Column
+from shardstream.native.kernels import crc32c
 
 INDEX_VERSION = 1
 MARK_BYTES = 256 * 2**10
@@ -28,7 +28,7 @@ _HEADER = struct.Struct("<4s5I")  # magic, version, bytes of JSON, row groups, l
 
 
 @dataclass(frozen=True, eq=False)
-class Index:
+class ParquetIndex:
     rows: np.ndarray
     offsets: np.ndarray
     crcs: np.ndarray
@@ -47,7 +47,7 @@ class Index:
         written: bool,
         plain: Mapping[str, tuple[int, Column]],
         cuts: Sequence[int],
-    ) -> Index:
+    ) -> ParquetIndex:
         """`marks` holds a CRC for each of `mark_offsets(spans, size)`, and may hold more."""
         offsets = mark_offsets(spans, max(marks))
         crcs = np.array([marks[offset] for offset in offsets.tolist()], np.uint32)
@@ -82,7 +82,7 @@ def mark_offsets(spans: np.ndarray, file_bytes: int) -> np.ndarray:
     return np.unique(np.concatenate([spans.ravel(), np.arange(0, file_bytes, MARK_BYTES), [file_bytes]]))
 
 
-def decode_index(data: bytes, file_bytes: int, place: str) -> Index:
+def decode_index(data: bytes, file_bytes: int, place: str) -> ParquetIndex:
     if data[:4] == _MAGIC and (version := int.from_bytes(data[4:8], "little")) > INDEX_VERSION:
         raise DataError(
             f"{place}: the index has version {version}, and this shardstream reads up to {INDEX_VERSION}. "
@@ -94,7 +94,7 @@ def decode_index(data: bytes, file_bytes: int, place: str) -> Index:
         raise DamagedError(f"{place}: the index is malformed ({error}). Restore it from a copy.") from error
 
 
-def _parse(data: bytes, file_bytes: int) -> Index:
+def _parse(data: bytes, file_bytes: int) -> ParquetIndex:
     magic, _, head_bytes, groups, leaves, marks = _HEADER.unpack_from(data)
     at = _HEADER.size + head_bytes
     if magic != _MAGIC or len(data) != at + 8 * groups + 12 * marks + 8 * groups * leaves:
@@ -116,4 +116,6 @@ def _parse(data: bytes, file_bytes: int) -> Index:
     cuts = list(head.get("cuts", ()))
     if len(cuts) not in (0, groups + 2) or not all(type(cut) is int for cut in cuts):
         raise ValueError("its cuts of the footer are not those of the row groups")
-    return Index(rows, offsets, crcs, chunks, head["written"] is True, {found[1].name: found for found in plain}, cuts)
+    return ParquetIndex(
+        rows, offsets, crcs, chunks, head["written"] is True, {found[1].name: found for found in plain}, cuts
+    )

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, is_list
+from shardstream.columns.values import byte_spans, flatten
 from shardstream.formats.parquet import thrift
-from shardstream.formats.values import byte_spans, flatten
-from shardstream.schema import Column, is_list
 
 _WIDE_BYTES = 512
 _PAGE_HEADER_BYTES = 256  # ours hold no statistics of byte arrays, and take about 30

@@ -9,7 +9,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shardstream.schema import Column
+from shardstream.columns.schema import Column
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 

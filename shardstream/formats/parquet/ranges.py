@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardstream.formats.kernels import OFFSET_BITS, scatter
+from shardstream.native.kernels import OFFSET_BITS, scatter
 
 Span = tuple[int, int]
 
@@ -26,7 +26,7 @@ def merge_spans(spans: Iterable[Span]) -> list[Span]:
     return merged
 
 
-class _File:
+class _RangeFile:
     closed = False
 
     def __init__(self, size: int) -> None:
@@ -55,7 +55,7 @@ class _File:
         raise NotImplementedError
 
 
-class HeldFile(_File):
+class HeldFile(_RangeFile):
     """A few ranges of a file, in memory. A read outside them comes back short, which pyarrow takes for damage."""
 
     def __init__(self, size: int, starts: Sequence[int], buffers: Sequence[pa.Buffer]) -> None:
@@ -80,7 +80,7 @@ class HeldFile(_File):
         return self._buffers[at][start - self._starts[at] : end - self._starts[at]] if at >= 0 else pa.py_buffer(b"")
 
 
-class StreamedFile(_File):
+class StreamedFile(_RangeFile):
     """Column chunks that are each read front to back, a piece at a time.
 
     `fetch(start, end)` gives at least that range. It is asked to start only where a chunk does or its last piece ended.

@@ -10,14 +10,14 @@ from typing import cast
 
 import numpy as np
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import Schema
 from shardstream.formats import Block, Columns, RunAll, in_turn
 from shardstream.formats.caching import Cursors, SharedCache
-from shardstream.formats.memory import Allocate, from_heap
+from shardstream.formats.catalog import Catalog
+from shardstream.formats.parquet.buffers import DenseBuffer, make_buffer, take_all
 from shardstream.formats.parquet.footer import Footer
-from shardstream.formats.parquet.holders import DenseHolder, make_holder, take_all
 from shardstream.formats.parquet.shard import Arrays, OpenShard
-from shardstream.schema import Schema
+from shardstream.runtime.memory import Allocate, from_heap
 
 SHARD_CACHE_BYTES = 48 * 2**20
 FOOTER_CACHE_BYTES = 48 * 2**20
@@ -32,7 +32,7 @@ def footer_cache() -> SharedCache[Footer]:
     return SharedCache(FOOTER_CACHE_BYTES, weigh)
 
 
-class Cursor:
+class RowGroupCursor:
     """A place in a row group that is read front to back."""
 
     def __init__(self, shard: OpenShard, group: int, batch_bytes: int = STREAM_BATCH_BYTES) -> None:
@@ -69,7 +69,7 @@ class ParquetReader:
     def __init__(self, catalog: Catalog, schema: Schema) -> None:
         self.catalog = catalog
         self.schema = schema
-        self.cursors: Cursors[Cursor] = Cursors()
+        self.cursors: Cursors[RowGroupCursor] = Cursors()
         self._shards: SharedCache[OpenShard] = SharedCache(SHARD_CACHE_BYTES, lambda shard: shard.nbytes)
         self._footers = footer_cache()
 
@@ -93,8 +93,8 @@ class ParquetWindow:
         self._firsts = list(accumulate((block.stop - block.start for block in blocks), initial=0))
         if len(order) and not 0 <= order.min() <= order.max() < self._firsts[-1]:
             raise IndexError("the order names a record outside the window")
-        self._holders = {
-            column.name: make_holder(column, self._firsts[-1], order, allocate) for column in reader.schema
+        self._buffers = {
+            column.name: make_buffer(column, self._firsts[-1], order, allocate) for column in reader.schema
         }
         self._lock = Lock()
         self._unread = Counter(block.shard for block in blocks)
@@ -126,7 +126,7 @@ class ParquetWindow:
         if (shard.starts[groups[0]], shard.starts[groups[-1] + 1]) != (block.start, block.stop):
             raise IndexError(f"{block} is neither whole row groups nor streamed")
         arrays = shard.read(
-            groups, lambda name: cast(DenseHolder, self._holders[name]).room(first, last), self._allocate
+            groups, lambda name: cast(DenseBuffer, self._buffers[name]).room(first, last), self._allocate
         )
         with shard.naming(groups):
             self._put(first, arrays)
@@ -138,7 +138,7 @@ class ParquetWindow:
 
         def attempt() -> None:
             with self._reader.cursors.at(
-                (block.shard, group), block.start, end, lambda: Cursor(shard, group)
+                (block.shard, group), block.start, end, lambda: RowGroupCursor(shard, group)
             ) as cursor:
                 for start, arrays in cursor.read(block.start, block.stop):
                     with shard.naming([group]):
@@ -153,11 +153,11 @@ class ParquetWindow:
         for name, pieces in arrays.items():
             at = first
             for piece in pieces:
-                self._holders[name].put(at, piece)
+                self._buffers[name].put(at, piece)
                 at += len(piece)
 
     def seal(self, run_all: RunAll = in_turn) -> None:
-        run_all(holder.seal for holder in self._holders.values())
+        run_all(buffer.seal for buffer in self._buffers.values())
 
     def take(self, start: int, stop: int) -> Columns:
-        return take_all(self._holders, start, stop)
+        return take_all(self._buffers, start, stop)

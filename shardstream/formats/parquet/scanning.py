@@ -9,14 +9,14 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import Schema, arrow_schema, is_list
 from shardstream.formats.caching import SharedCache
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.layout import from_raw
-from shardstream.formats.parquet.reading import STREAM_BATCH_BYTES, Cursor, footer_cache
+from shardstream.formats.parquet.reading import STREAM_BATCH_BYTES, RowGroupCursor, footer_cache
 from shardstream.formats.parquet.shard import Arrays, OpenShard
 from shardstream.manifest import Manifest, Shard
-from shardstream.schema import Schema, arrow_schema, is_list
 from shardstream.storage import Store
 
 _BATCH_BYTES = 8 * 2**20
@@ -41,7 +41,7 @@ def iter_arrow(
             rows = math.ceil((last - first) / math.ceil(size / _BATCH_BYTES))
             yield from _table(opened, group, opened.read([group]), schema).to_batches(rows)
             continue
-        with closing(Cursor(opened, group, batch_bytes)) as cursor:
+        with closing(RowGroupCursor(opened, group, batch_bytes)) as cursor:
             for _, arrays in cursor.read(max(start, first), min(stop, last)):
                 yield from _table(opened, group, arrays, schema).to_batches()
     opened.confirm_unchanged()

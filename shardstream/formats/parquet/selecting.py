@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, Schema, dtype_text, is_list, parse_column, pick
 from shardstream.errors import UsageError
 from shardstream.formats import Selection
-from shardstream.schema import Column, Schema, dtype_text, is_list, parse_column, pick
 
 
 def select(schema: Schema, columns: Selection) -> Schema:

@@ -15,13 +15,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DamagedError, NotFoundError, SchemaError
 from shardstream.formats.caching import SharedCache
-from shardstream.formats.memory import Allocate, from_heap
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.casting import conform, exact_times
 from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
-from shardstream.formats.parquet.index import Index, decode_index
+from shardstream.formats.parquet.index import ParquetIndex, decode_index
 from shardstream.formats.parquet.layout import (
     Rows,
     blobs_in_place,
@@ -35,7 +35,7 @@ from shardstream.formats.parquet.layout import (
 from shardstream.formats.parquet.partitions import partition_values
 from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
 from shardstream.manifest import Shard, digest
-from shardstream.schema import Column, Schema
+from shardstream.runtime.memory import Allocate, from_heap
 
 _BLOB_BYTES = 16 * 2**10
 _BLOB_SHARE = 0.9  # of the fetched bytes, all of which stay in memory for the sake of blobs left in place
@@ -58,7 +58,7 @@ class OpenShard:
         self.place = catalog.data.locate(shard.path)
         self._store = catalog.data
         self._footers = footers
-        self.index: Index | None = None
+        self.index: ParquetIndex | None = None
         self._stamp = None if shard.index else self._stat()
         self._store.expect(shard.path, shard.bytes)  # a file that was appended to still has its old footer
         self._footer_data = self._fetch_footer()
@@ -197,7 +197,7 @@ class OpenShard:
             raise DamagedError(f"{self._damaged_part(self.index, start, view, groups)} fail their checksum. {RESTORE}")
         return buffer
 
-    def _damaged_part(self, index: Index, start: int, data: memoryview, groups: Sequence[int]) -> str:
+    def _damaged_part(self, index: ParquetIndex, start: int, data: memoryview, groups: Sequence[int]) -> str:
         for group in groups:
             for first, last in index.spans(group, range(index.chunks.shape[1])):
                 inside = start <= first and last <= start + len(data)

@@ -23,7 +23,7 @@ _CODECS = ("none", "snappy", "gzip", "lzo", "brotli", "lz4", "zstd", "lz4")
 _NEGLIGIBLE_BYTES = 2**20
 
 
-class Chunk(NamedTuple):
+class ColumnChunk(NamedTuple):
     start: int
     stored_bytes: int
     values: int  # with a place for each null and empty list
@@ -42,7 +42,7 @@ class Leaf:
 
     path: tuple[int, ...]
     width: int
-    chunks: list[Chunk]  # of the row groups that have rows
+    chunks: list[ColumnChunk]  # of the row groups that have rows
 
     def free_of_nulls(self) -> list[bool]:
         """For each chunk, whether it proves that the top-level field is never null."""
@@ -83,7 +83,7 @@ def survey(data: bytes, footer: Footer, place: str) -> list[Leaf]:
     return leaves
 
 
-def _check(leaf: Leaf, chunk: Chunk, rows: int, data_end: int) -> None:
+def _check(leaf: Leaf, chunk: ColumnChunk, rows: int, data_end: int) -> None:
     if not 4 <= chunk.start <= chunk.start + chunk.stored_bytes <= data_end:
         raise ValueError("a column chunk lies outside the file")
     if not 0 < rows <= chunk.values < 2**53 or (chunk.values != rows and _REPEATED not in leaf.path):
@@ -117,7 +117,7 @@ def _primitives(elements: list[thrift.Struct]) -> Iterator[tuple[tuple[int, ...]
             yield (*(repetition for repetition, _ in groups), element.get(3, _REQUIRED)), element
 
 
-def _chunk(column: thrift.Struct, place: str) -> Chunk:
+def _chunk(column: thrift.Struct, place: str) -> ColumnChunk:
     if column.get(1) or 8 in column:
         raise DataError(
             f"{place} keeps columns encrypted or in other files, which shardstream cannot read. Write a plain copy."
@@ -130,7 +130,7 @@ def _chunk(column: thrift.Struct, place: str) -> Chunk:
     if meta[1] == _BYTE_ARRAY:
         text_bytes, doubt = (sizes[1], 0) if sizes.get(1) else _guess_text_bytes(meta, start, ends)
     small = [abs(int.from_bytes(end, "little", signed=True)) <= 2**53 for end in ends]
-    return Chunk(
+    return ColumnChunk(
         start,
         stored_bytes=meta[7],
         values=meta[5],

@@ -11,11 +11,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats import Block
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.footer import RESTORE
-from shardstream.formats.parquet.index import Index, decode_index
+from shardstream.formats.parquet.index import ParquetIndex, decode_index
 from shardstream.formats.parquet.reading import ParquetReader
 from shardstream.formats.parquet.shard import OpenShard, name_groups
 from shardstream.manifest import Manifest, Shard
@@ -30,7 +30,7 @@ _WINDOW_BYTES = 32 * 2**20
 def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
     schema = catalog.manifest.schema
     reader = ParquetReader(replace(catalog, manifest=Manifest.of("parquet", schema, [shard])), schema)
-    index: Index | None = None
+    index: ParquetIndex | None = None
     damaged: set[int] = set()
     reports: list[str] = []
     with _noting(reports):
@@ -60,7 +60,7 @@ def _noting(reports: list[str]) -> Iterator[None]:
         reports.append(str(error))
 
 
-def _check_bytes(store: Store, shard: Shard, index: Index, damaged: set[int]) -> Iterator[str]:
+def _check_bytes(store: Store, shard: Shard, index: ParquetIndex, damaged: set[int]) -> Iterator[str]:
     """Adds the row groups that fail to `damaged`."""
     place, spans = store.locate(shard.path), index.offsets[index.chunks]
     cuts = sorted({index.mark_from(offset) for offset in range(0, shard.bytes, _PIECE_BYTES)} | {shard.bytes})
@@ -80,13 +80,13 @@ def _check_bytes(store: Store, shard: Shard, index: Index, damaged: set[int]) ->
         yield f"{place}: its checksum is crc32:{crc32:08x}, and the manifest has {shard.checksum}. {RESTORE}"
 
 
-def _matching(index: Index, start: int, data: bytes) -> bytes:
+def _matching(index: ParquetIndex, start: int, data: bytes) -> bytes:
     if not index.matches(start, data):
         raise DamagedError(f"bytes from {start} fail their checksum")
     return data
 
 
-def _bad_pieces(index: Index, start: int, data: memoryview) -> Iterator[tuple[int, int]]:
+def _bad_pieces(index: ParquetIndex, start: int, data: memoryview) -> Iterator[tuple[int, int]]:
     marks = index.offsets[(index.offsets >= start) & (index.offsets <= start + len(data))].tolist()
     return ((a, b) for a, b in pairwise(marks) if not index.matches(a, data[a - start : b - start]))
 

@@ -11,17 +11,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardstream.columns.schema import Column, Schema
+from shardstream.columns.values import measure
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
-from shardstream.formats.kernels import crc32, crc32c
 from shardstream.formats.parquet.casting import cast_exactly
 from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD_BYTES, Footer, footer_cuts
-from shardstream.formats.parquet.index import MARK_BYTES, Index
+from shardstream.formats.parquet.index import MARK_BYTES, ParquetIndex
 from shardstream.formats.parquet.layout import is_raw, plain_bytes, record_bytes, stored_type, to_raw
 from shardstream.formats.segments import to_segments
-from shardstream.formats.values import measure
 from shardstream.manifest import Shard, digest
-from shardstream.schema import Column, Schema
+from shardstream.native.kernels import crc32, crc32c
 
 COMPRESSIONS = ("none", "snappy", "zstd", "gzip", "lz4", "brotli")
 NOTE_VERSION = 1
@@ -56,7 +56,7 @@ def group_bytes(columns: int, expected_bytes: int | None) -> int:
     return min(target, _LARGEST_GROUP_BYTES)
 
 
-class _Tally:
+class _ChecksummingSink:
     """Passes pyarrow's writes on, and notes the running CRC after each, as only the footer tells which end chunks."""
 
     closed = False
@@ -96,7 +96,7 @@ class ParquetWriter:
         self._stored = pa.schema([(column.name, stored_type(column)) for column in schema])
         self._compression = (options.compression or "none").lower()
         self._target = group_bytes(len(schema), options.expected_bytes)
-        self._tally = _Tally(sink)
+        self._tally = _ChecksummingSink(sink)
         self._file = self._open(self._tally)
         self._pending: list[pa.RecordBatch] = []
         self._sizes: list[np.ndarray] = []
@@ -209,7 +209,7 @@ class ParquetWriter:
         spans = footer.all_spans()
         plain = self._plain(footer, spans)
         cuts = footer_cuts(data) if len(plain) < len(self._columns) else []  # plain columns need no footer
-        index = Index.of(footer.rows, spans, tally.marks, written=True, plain=plain, cuts=cuts).encode()
+        index = ParquetIndex.of(footer.rows, spans, tally.marks, written=True, plain=plain, cuts=cuts).encode()
         shard = Shard(
             path,
             records=int(footer.rows.sum()),

@@ -8,9 +8,9 @@ from functools import partial
 import numpy as np
 
 from shardstream.errors import DamagedError, DataError
-from shardstream.formats.tfrecord.codec import Status, get_codec
-from shardstream.formats.tfrecord.index import Index
+from shardstream.formats.tfrecord.index import TFRecordIndex
 from shardstream.formats.tfrecord.streams import RESTORE, Inflater, frame_error, name_record
+from shardstream.native.codec import Status, get_codec
 from shardstream.storage import Store
 
 
@@ -19,7 +19,7 @@ class IndexedShard:
     store: Store
     path: str
     size: int
-    index: Index
+    index: TFRecordIndex
 
     def name(self, record: int, offset: int) -> str:
         return name_record(self.store.locate(self.path), record, offset, self.index.compression)

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column
+from shardstream.columns.values import exact_numbers, not_utf8, shapes_from_counts, to_arrays, to_lists, to_values
 from shardstream.errors import SchemaError
 from shardstream.formats.tfrecord import layout
-from shardstream.formats.tfrecord.codec import MAX_RECORD_BYTES, Kind, Ragged, Section, Slot
 from shardstream.formats.tfrecord.json_values import from_json
-from shardstream.formats.values import exact_numbers, not_utf8, shapes_from_counts, to_arrays, to_lists, to_values
-from shardstream.schema import Column
+from shardstream.native.codec import MAX_RECORD_BYTES, Kind, Ragged, Section, Slot
 
 MAX_EMPTY_LISTS = 2**20  # in one array; they take no room in a record, so their number needs a limit of its own
 
@@ -44,7 +44,7 @@ class ColumnReader:
     def _decode_as(self) -> tuple[Kind, np.dtype]:
         """The slot's kind, and the type of the numbers that it yields."""
         if self._section == Section.WHOLE_RECORD and (self.stored.dtype, self.wanted.dtype) != (pa.binary(),) * 2:
-            raise self.misfit("whole records, which are bytes")
+            raise self.mismatch("whole records, which are bytes")
         kind, numbers, target = layout.kind_of(self.stored), layout.numbers_of(self._element), self.wanted.numpy
         if numbers is None:
             if self._element == pa.binary() and target is not None and self._section == Section.CONTEXT:
@@ -70,7 +70,7 @@ class ColumnReader:
         width = numbers * self.dtype.itemsize // size if self.dense else -1
         return Slot(layout.key_of(self.stored), self._section, self._kind, size, low, high, width)
 
-    def misfit(self, found: str) -> SchemaError:
+    def mismatch(self, found: str) -> SchemaError:
         return SchemaError(f"column {self.wanted.name!r} is {self.wanted.type_text}, but it holds {found}")
 
     def allocate(self, records: int) -> np.ndarray:
@@ -90,7 +90,7 @@ class ColumnReader:
         counts, steps, values = np.frombuffer(result[0], np.int64), np.frombuffer(result[1], np.int64), result[2]
         absent = counts < 0
         if not self.wanted.nullable and absent.any():
-            raise self.misfit("no value")
+            raise self.mismatch("no value")
         if self._kind == Kind.TEXT and None in values:
             raise not_utf8(self.wanted)
         if self._section == Section.SEQUENCE:
@@ -103,7 +103,7 @@ class ColumnReader:
         counts = counts[~absent]
         if self._kind == Kind.RAW:
             if (odd := counts % self.dtype.itemsize).any():
-                raise self.misfit(f"a value of {counts[odd > 0][0]} bytes")
+                raise self.mismatch(f"a value of {counts[odd > 0][0]} bytes")
             counts = counts // self.dtype.itemsize
         shapes = self._shapes_from_counts(counts) if shape is None else self._stated_shapes(shape, counts)
         return self._delivered(to_arrays(self._items(values), shapes, absent))
@@ -111,7 +111,7 @@ class ColumnReader:
     def _items(self, values: Any) -> pa.Array:
         if pa.types.is_null(self._element):
             if values:
-                raise self.misfit("a bytes_list")
+                raise self.mismatch("a bytes_list")
             return pa.nulls(0)
         if self._kind in (Kind.BYTES, Kind.TEXT):
             return pa.array(values, pa.large_string() if self._kind == Kind.TEXT else pa.large_binary())
@@ -120,12 +120,12 @@ class ColumnReader:
 
     def _exactly(self, numbers: np.ndarray) -> np.ndarray:
         if self._kind == Kind.RAW and numbers.dtype == bool and (numbers.view(np.uint8) > 1).any():
-            raise self.misfit("a byte that is neither 0 nor 1")
+            raise self.mismatch("a byte that is neither 0 nor 1")
         return exact_numbers(numbers, self.wanted)
 
     def _check_counts(self, counts: np.ndarray, expected: int | np.ndarray) -> None:
         if (wrong := counts != expected).any():
-            raise self.misfit(f"a list of {counts[wrong][0]} values")
+            raise self.mismatch(f"a list of {counts[wrong][0]} values")
 
     def _shapes_from_counts(self, counts: np.ndarray) -> np.ndarray:
         shapes = shapes_from_counts(counts, self.stored.shape if _is_nested(self.wanted) else self.wanted.shape)
@@ -136,7 +136,7 @@ class ColumnReader:
         """The shapes in the companion feature, checked against the items of the records that have the column."""
         ranks, rank = np.frombuffer(shape[0], np.int64), len(self.stored.shape)
         if not np.array_equal(ranks[ranks >= 0], np.full(len(counts), rank)):
-            raise self.misfit("an array without its shape")
+            raise self.mismatch("an array without its shape")
         shapes = np.frombuffer(shape[2], np.int64).reshape(-1, rank)
         shapes = np.pad(
             shapes, [(0, 0), (0, max(0, len(self.wanted.shape) - rank))]
@@ -147,7 +147,7 @@ class ColumnReader:
             if size is not None:  # the sizes inside an empty dimension are not stored
                 wrong |= (shapes[:, depth] != size) & (lists[:, depth - 1] > 0 if depth else True)
         if wrong.any():
-            raise self.misfit(f"an array of shape {shapes[wrong][0].tolist()} with {counts[wrong][0]} values")
+            raise self.mismatch(f"an array of shape {shapes[wrong][0].tolist()} with {counts[wrong][0]} values")
         return shapes
 
     def _sequences(self, items: pa.Array, counts: np.ndarray, steps: np.ndarray) -> pa.Array:
@@ -163,7 +163,7 @@ class ColumnReader:
             try:
                 array = array.cast(self.wanted.dtype)
             except pa.ArrowException as error:
-                raise self.misfit(f"a value of type {self.stored.type_text}") from error
+                raise self.mismatch(f"a value of type {self.stored.type_text}") from error
         return to_values(array, self.wanted)
 
 

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DataError, SchemaError
 from shardstream.formats import Columns
 from shardstream.formats.tfrecord import layout
-from shardstream.formats.tfrecord.codec import OFFSET_BITS, Buffer, Fault, Kind, Section, Slot, Usage, get_codec
 from shardstream.formats.tfrecord.columns import ColumnReader
-from shardstream.schema import Column, Schema
+from shardstream.native.codec import OFFSET_BITS, Buffer, Fault, Kind, Section, Slot, Usage, get_codec
 
 
 class Decoder:
@@ -68,14 +68,14 @@ class Decoder:
         slot = self._slots[number]
         usage = usages.get((slot.section, slot.key))
         if usage is None or not usage.records:
-            return reader.misfit("no value")
+            return reader.mismatch("no value")
         if fault == Fault.OUT_OF_RANGE:
-            return reader.misfit(f"an integer outside the range from {slot.low} to {slot.high}")
+            return reader.mismatch(f"an integer outside the range from {slot.low} to {slot.high}")
         if fault == Fault.WRONG_KIND:
             kinds = " and ".join(name for kind, name in layout.KIND_NAMES.items() if usage.kinds >> kind & 1)
-            return reader.misfit(f"a feature of the kind {kinds}")
+            return reader.mismatch(f"a feature of the kind {kinds}")
         raw = slot.kind == Kind.RAW and usage.longest == 1
-        return reader.misfit(f"a value of {usage.bytes} bytes" if raw else f"a list of {usage.longest} values")
+        return reader.mismatch(f"a value of {usage.bytes} bytes" if raw else f"a list of {usage.longest} values")
 
 
 def _check_bytes(stored: Column, dataset_type: pa.DataType | None, wanted: Column) -> None:

@@ -9,10 +9,9 @@ import numpy as np
 
 from shardstream.errors import DamagedError
 from shardstream.formats import Description
-from shardstream.formats.tfrecord.codec import Status
-from shardstream.formats.tfrecord.findings import Survey
-from shardstream.formats.tfrecord.index import Index, IndexBuilder
-from shardstream.formats.tfrecord.streams import Scanner, Stretch, detect_compression, scan_stretch
+from shardstream.formats.tfrecord.index import IndexBuilder, TFRecordIndex
+from shardstream.formats.tfrecord.streams import Frames, Scanner, detect_compression, scan_frames
+from shardstream.formats.tfrecord.survey import Survey
 from shardstream.formats.tfrecord.text_index import (
     StaleIndex,
     find_text_index,
@@ -20,6 +19,7 @@ from shardstream.formats.tfrecord.text_index import (
     read_ends,
     text_index_path,
 )
+from shardstream.native.codec import Status
 from shardstream.storage import Entry, Store
 
 SAMPLES, SAMPLE_BYTES = 3, 64 * 2**10  # the start, middle and end of a shard; a smaller shard is simply scanned
@@ -82,11 +82,11 @@ def _from_text_index(store: Store, entry: Entry, pieces: Iterable[np.ndarray]) -
     return Description(shard, files, survey.findings())
 
 
-def _sample(store: Store, entry: Entry, index: Index, first: int, last: int) -> Stretch:
+def _sample(store: Store, entry: Entry, index: TFRecordIndex, first: int, last: int) -> Frames:
     start, stop = int(index.offsets[first]), int(index.offsets[last])
 
-    def check(data: bytes) -> Stretch:
-        status, stretch = scan_stretch(memoryview(data), int(index.starts[first]), start)
+    def check(data: bytes) -> Frames:
+        status, stretch = scan_frames(memoryview(data), int(index.starts[first]), start)
         counts = index.starts[first + 1 : last + 1] - stretch.first
         whole = status == Status.SCANNED and len(stretch.places) == counts[-1]
         if not whole or not np.array_equal(stretch.ends[counts - 1], index.offsets[first + 1 : last + 1]):

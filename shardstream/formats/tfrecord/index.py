@@ -15,11 +15,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardstream.catalog import Catalog
 from shardstream.errors import DamagedError, DataError
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.segments import to_segments
-from shardstream.formats.tfrecord.codec import FRAME_BYTES, MAX_RECORD_BYTES
 from shardstream.manifest import Segment, Shard, digest
+from shardstream.native.codec import FRAME_BYTES, MAX_RECORD_BYTES
 
 VERSION = 1
 COMPRESSIONS = ("none", "gzip", "zlib")
@@ -35,7 +35,7 @@ _ADVICE = "Restore it from a copy, or run `shardstream index` on the shards to w
 
 
 @dataclass(frozen=True, eq=False)
-class Index:
+class TFRecordIndex:
     """Each array has an entry for the start of every unit, and one for the end of the shard."""
 
     starts: np.ndarray  # record numbers
@@ -86,12 +86,12 @@ class Index:
         return shard, {shard.index_path: stored}
 
 
-def load_index(catalog: Catalog, shard: Shard) -> Index:
+def load_index(catalog: Catalog, shard: Shard) -> TFRecordIndex:
     catalog.data.expect(shard.path, shard.bytes)  # appended records would otherwise be left out unnoticed
     return decode_index(catalog.read_index(shard), shard, catalog.home.locate(shard.index_path))
 
 
-def decode_index(data: bytes, shard: Shard, place: str) -> Index:
+def decode_index(data: bytes, shard: Shard, place: str) -> TFRecordIndex:
     """Parse an index, and check it against its shard's entry in the manifest."""
     if data[:4] == _MAGIC and (version := int.from_bytes(data[4:6], "little")) > VERSION:
         raise DataError(
@@ -104,7 +104,7 @@ def decode_index(data: bytes, shard: Shard, place: str) -> Index:
         raise DamagedError(f"{place}: the index is damaged ({error}). {_ADVICE}") from error
 
 
-def _parsed(data: bytes, shard: Shard) -> Index:
+def _parsed(data: bytes, shard: Shard) -> TFRecordIndex:
     magic, version, compression, sampled, units, layout_bytes = _HEADER.unpack_from(data)
     if magic != _MAGIC or version != VERSION or compression >= len(COMPRESSIONS) or sampled > 1:
         raise ValueError("its header is not that of an index")
@@ -124,7 +124,9 @@ def _parsed(data: bytes, shard: Shard) -> Index:
     starts, offsets, sums = (column.cumsum() for column in steps)
     if starts[-1] != shard.records or offsets[-1] > most_bytes or (not compression and offsets[-1] != shard.bytes):
         raise ValueError("its units do not add up to its shard")
-    return Index(starts, offsets, sums.astype(np.uint32), COMPRESSIONS[compression], bool(sampled), body[12 * units :])
+    return TFRecordIndex(
+        starts, offsets, sums.astype(np.uint32), COMPRESSIONS[compression], bool(sampled), body[12 * units :]
+    )
 
 
 class IndexBuilder:
@@ -151,10 +153,10 @@ class IndexBuilder:
         if self._large and self.bytes - self._done[1] >= 2 * _STRETCH_BYTES:
             self._cut(_STRETCH_BYTES)
 
-    def finish(self, compression: str = "none", *, sampled: bool = False, layout: bytes = b"") -> Index:
+    def finish(self, compression: str = "none", *, sampled: bool = False, layout: bytes = b"") -> TFRecordIndex:
         self._cut(0)
         starts, offsets, sums = np.concatenate(self._units, axis=1)
-        return Index(starts, offsets, sums.astype(np.uint32), compression, sampled, layout)
+        return TFRecordIndex(starts, offsets, sums.astype(np.uint32), compression, sampled, layout)
 
     @property
     def _large(self) -> bool:

@@ -13,9 +13,9 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, Schema
 from shardstream.errors import SchemaError
-from shardstream.formats.tfrecord.codec import Kind, Section
-from shardstream.schema import Column, Schema
+from shardstream.native.codec import Kind, Section
 
 SHAPE_SUFFIX = ".__shape__"
 

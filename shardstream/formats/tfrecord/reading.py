@@ -8,17 +8,17 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from shardstream.catalog import Catalog
+from shardstream.columns.schema import Schema
 from shardstream.errors import DamagedError, DataError, NotFoundError
 from shardstream.formats import Block, Columns, RunAll, in_turn
 from shardstream.formats.caching import Cursors, SharedCache
-from shardstream.formats.memory import Allocate, from_heap
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
-from shardstream.formats.tfrecord.codec import OFFSET_BITS
 from shardstream.formats.tfrecord.decoding import Decoder
-from shardstream.formats.tfrecord.index import Index, load_index
+from shardstream.formats.tfrecord.index import TFRecordIndex, load_index
 from shardstream.formats.tfrecord.layout import RECORD, decode_layout
-from shardstream.schema import Schema
+from shardstream.native.codec import OFFSET_BITS
+from shardstream.runtime.memory import Allocate, from_heap
 
 _INDEX_CACHE_BYTES = 24 * 2**20
 _KEPT_DECODERS = 64
@@ -29,10 +29,6 @@ class _Fetched(NamedTuple):
     decoder: Decoder
     data: memoryview
     offset: int  # of `data` in the shard's stream
-
-
-def reader(catalog: Catalog, schema: Schema) -> TFRecordReader:
-    return TFRecordReader(catalog, schema)
 
 
 class TFRecordReader:
@@ -79,7 +75,7 @@ class TFRecordReader:
         decoder = self._decoders.get((index.layout, index.sampled), lambda: self._decoder(index, place))
         return IndexedShard(self._catalog.data, shard.path, shard.bytes, index), decoder
 
-    def _decoder(self, index: Index, place: str) -> Decoder:
+    def _decoder(self, index: TFRecordIndex, place: str) -> Decoder:
         dataset = self._catalog.manifest.schema
         features = {column.name for column in self._schema if column.encoding != RECORD}
         strict = index.sampled and features == {column.name for column in dataset}

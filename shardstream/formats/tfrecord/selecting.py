@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, Schema, parse_column, pick
 from shardstream.errors import DataError, UsageError
 from shardstream.formats import Selection
 from shardstream.formats.tfrecord import layout
-from shardstream.formats.tfrecord.codec import Kind, Section
-from shardstream.schema import Column, Schema, parse_column, pick
+from shardstream.native.codec import Kind, Section
 
 _RECORD = layout.RECORD_COLUMN.name
 _AS_BYTES = f"Pass columns={{'{_RECORD}': 'byte'}} to read each record as bytes, or --column {_RECORD} to `bench`."

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardstream.errors import DamagedError, DataError
-from shardstream.formats.tfrecord.codec import FRAME_BYTES, HEADER_BYTES, MAX_RECORD_BYTES, Status, get_codec
 from shardstream.formats.tfrecord.index import MAX_INFLATION
+from shardstream.native.codec import FRAME_BYTES, HEADER_BYTES, MAX_RECORD_BYTES, Status, get_codec
 from shardstream.storage import Entry, Store
 
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
@@ -145,7 +145,7 @@ def detect_compression(store: Store, entry: Entry) -> str:
     return store.read_checked(entry.path, 0, min(entry.size, _HEAD_BYTES), examine)
 
 
-class Stretch(NamedTuple):
+class Frames(NamedTuple):
     """Whole, verified frames. `data` lasts until the next stretch is read."""
 
     first: int  # the first record's number
@@ -159,12 +159,12 @@ class Stretch(NamedTuple):
         return np.append(self.places[1:], len(self.data)) + self.offset
 
 
-def scan_stretch(data: memoryview, first: int, offset: int) -> tuple[int, Stretch]:
+def scan_frames(data: memoryview, first: int, offset: int) -> tuple[int, Frames]:
     """The sound frames that `data` starts with, and the status of what follows them."""
     room = len(data) // FRAME_BYTES + 1
     places, marks = np.empty(room, np.int64), np.empty(room, np.uint32)
     status, count, end, _ = get_codec().scan(data, first, 0, places, marks)
-    return status, Stretch(first, offset, data[:end], places[:count], marks[:count].copy())
+    return status, Frames(first, offset, data[:end], places[:count], marks[:count].copy())
 
 
 class Scanner:
@@ -187,7 +187,7 @@ class Scanner:
         """zlib's checksum of the file, once all of it has been read."""
         return self._crc if self._inflater is None else self._inflater.crc
 
-    def __iter__(self) -> Iterator[Stretch]:
+    def __iter__(self) -> Iterator[Frames]:
         while len((stretch := self._store.rechecking(self._attempt)).places):
             self._records += len(stretch.places)
             self._offset += len(stretch.data)
@@ -195,7 +195,7 @@ class Scanner:
                 self._crc = zlib.crc32(stretch.data, self._crc)
             yield stretch
 
-    def _attempt(self) -> Stretch:
+    def _attempt(self) -> Frames:
         try:
             return self._next()
         except DamagedError:
@@ -204,12 +204,12 @@ class Scanner:
                 self._inflater.rewind()
             raise
 
-    def _next(self) -> Stretch:
+    def _next(self) -> Frames:
         while True:
             kept = len(self._left)
             self._buffer[:kept] = self._left
             data = self._buffer[: kept + self._fill(self._offset + kept, self._buffer[kept:])]
-            status, stretch = scan_stretch(data, self._records, self._offset)
+            status, stretch = scan_frames(data, self._records, self._offset)
             self._left = data[len(stretch.data) :]
             if len(stretch.places) or status == Status.SCANNED:
                 return stretch

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardstream.errors import AccessError
-from shardstream.formats.tfrecord.codec import FRAME_BYTES, MAX_RECORD_BYTES
 from shardstream.manifest import META_DIR
+from shardstream.native.codec import FRAME_BYTES, MAX_RECORD_BYTES
 from shardstream.storage import Entry, Store
 
 SUFFIXES = (".idx", ".index", ".tfindex")

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 
-from shardstream.catalog import Catalog
 from shardstream.errors import DataError
+from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.blocks import IndexedShard
-from shardstream.formats.tfrecord.index import Index, load_index
+from shardstream.formats.tfrecord.index import TFRecordIndex, load_index
 from shardstream.formats.tfrecord.streams import RESTORE, Scanner, detect_compression
 from shardstream.manifest import Shard
 from shardstream.storage import Entry, Store
@@ -76,7 +76,7 @@ def _each_damage(source: IndexedShard, first: int, last: int) -> list[str]:
     return reports
 
 
-def _by_scan(store: Store, entry: Entry, shard: Shard, index: Index | None) -> Iterator[str]:
+def _by_scan(store: Store, entry: Entry, shard: Shard, index: TFRecordIndex | None) -> Iterator[str]:
     """For a shard that cannot be entered in the middle. It stops at the first damage."""
     records = total = 0
     try:

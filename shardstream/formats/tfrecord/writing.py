@@ -10,11 +10,16 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import Column, Schema
+from shardstream.columns.values import byte_spans, measure
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
-from shardstream.formats.kernels import crc32
 from shardstream.formats.tfrecord import layout
-from shardstream.formats.tfrecord.codec import (
+from shardstream.formats.tfrecord.index import COMPRESSIONS, IndexBuilder
+from shardstream.formats.tfrecord.json_values import to_json
+from shardstream.formats.tfrecord.streams import WINDOW_BITS, scan_frames
+from shardstream.formats.tfrecord.text_index import index_lines, text_index_path
+from shardstream.native.codec import (
     ENCODING_ROOM,
     MAX_FEATURES,
     MAX_RECORD_BYTES,
@@ -23,12 +28,7 @@ from shardstream.formats.tfrecord.codec import (
     Section,
     get_codec,
 )
-from shardstream.formats.tfrecord.index import COMPRESSIONS, IndexBuilder
-from shardstream.formats.tfrecord.json_values import to_json
-from shardstream.formats.tfrecord.streams import WINDOW_BITS, scan_stretch
-from shardstream.formats.tfrecord.text_index import index_lines, text_index_path
-from shardstream.formats.values import byte_spans, measure
-from shardstream.schema import Column, Schema
+from shardstream.native.kernels import crc32
 
 _SCRATCH_BYTES = 2**20  # small enough to stay in cache while it is encoded, checksummed and written
 
@@ -102,7 +102,7 @@ class TFRecordWriter:
     def _append(self, frames: memoryview) -> None:
         if not frames:
             return
-        stretch = scan_stretch(frames, self._index.records, self._index.bytes)[1]
+        stretch = scan_frames(frames, self._index.records, self._index.bytes)[1]
         if self._lines is not None:
             self._lines.append(index_lines(stretch.offset, stretch.ends))
         self._index.add(stretch.ends, stretch.marks)

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 from shardstream.errors import UsageError
 from shardstream.storage.background import in_thread
-from shardstream.storage.listing import Page, Span
+from shardstream.storage.listing import KeyRange, Page
 from shardstream.storage.locations import Location
-from shardstream.storage.policy import Progress
+from shardstream.storage.policy import RequestProgress
 from shardstream.storage.ranges import Reply
 
 FRESH = {"skip_instance_cache": True, "use_listings_cache": False}
@@ -43,12 +43,12 @@ class Client(Protocol):
     def disown(self) -> None:
         """In a forked child: see to it that no finaliser touches the parent's connections."""
 
-    async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
+    async def stat(self, where: Location, progress: RequestProgress) -> tuple[int, str]:
         """The object's size and stamp."""
 
     async def get(self, where: Location, start: int, end: int | None) -> Reply: ...
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: Span, token: str | None) -> Page:
+    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
         """Keys of `where`'s bucket that start with `prefix`. With `shallow`, sub-folders may be left closed."""
 
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:

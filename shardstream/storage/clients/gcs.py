@@ -20,10 +20,10 @@ from yarl import URL
 from shardstream.storage.background import in_thread
 from shardstream.storage.clients import FRESH
 from shardstream.storage.clients.web import NO_TIMEOUT, reply_of, session_settings
-from shardstream.storage.faults import BadReply, Refusal
-from shardstream.storage.listing import Page, Span
+from shardstream.storage.faults import BadReply, ErrorReply
+from shardstream.storage.listing import KeyRange, Page
 from shardstream.storage.locations import Location
-from shardstream.storage.policy import Progress
+from shardstream.storage.policy import RequestProgress
 from shardstream.storage.ranges import Reply, range_header
 
 _TOKEN_SECONDS = 60  # gcsfs renews a token five minutes before it expires
@@ -57,7 +57,7 @@ class GcsClient:
                 await in_thread(lambda: self._filesystem.credentials.apply(headers))
             except HttpError as error:
                 passing = getattr(error.__cause__, "retryable", False)
-                raise Refusal(503 if passing else 401, "", "the credentials could not be renewed") from None
+                raise ErrorReply(503 if passing else 401, "", "the credentials could not be renewed") from None
             self._authorization, self._authorized_until = headers, monotonic() + _TOKEN_SECONDS
         return self._authorization
 
@@ -83,7 +83,7 @@ class GcsClient:
             except ValueError:
                 raise BadReply("the reply is not JSON") from None
 
-    async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
+    async def stat(self, where: Location, progress: RequestProgress) -> tuple[int, str]:
         found = await self._json(self._url("", where, where.path, fields="size,generation"))
         return int(found["size"]), str(found.get("generation", ""))
 
@@ -93,14 +93,14 @@ class GcsClient:
         url = self._url("/download", where, where.path, alt="media")
         return reply_of(await self.send("GET", url, headers, auto_decompress=False))
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: Span, token: str | None) -> Page:
+    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
         query = {"prefix": prefix, "delimiter": "/" * shallow, "pageToken": token, "maxResults": 1000}
         query |= {"startOffset": span.after, "endOffset": span.until and span.until + "!"}  # the end is exclusive
         fields = "items(name,size,generation),prefixes,nextPageToken"
         try:
             found = await self._json(self._url("", where, "", fields=fields, **query))
-        except Refusal as refusal:
-            raise Refusal(404, "NoSuchBucket") if refusal.status == 404 else refusal from None
+        except ErrorReply as refusal:
+            raise ErrorReply(404, "NoSuchBucket") if refusal.status == 404 else refusal from None
         rows = [(item["name"], int(item["size"]), str(item.get("generation", ""))) for item in found.get("items", ())]
         if folders := [(name, 0, "") for name in found.get("prefixes", ())]:
             rows = sorted(rows + folders)
@@ -112,10 +112,10 @@ class GcsClient:
             async with await self.send("POST", url, headers, data=io.BytesIO(data)) as response:
                 await response.read()
                 if response.status not in (200, 201):
-                    raise Refusal(response.status)
+                    raise ErrorReply(response.status)
                 return response.headers.get("Location", "")
-        except Refusal as refusal:
-            raise Refusal(404, "NoSuchBucket") if refusal.status == 404 else refusal from None
+        except ErrorReply as refusal:
+            raise ErrorReply(404, "NoSuchBucket") if refusal.status == 404 else refusal from None
 
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:
         boundary = os.urandom(16).hex()
@@ -167,7 +167,7 @@ class _Resumable:
     async def abort(self) -> None:
         try:
             (await self._client.send("DELETE", self._session, {})).release()
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             if refusal.status != 499:  # which is how success is spelt here
                 raise
 
@@ -176,15 +176,15 @@ def _crc_text(crc: int) -> str:
     return base64.b64encode(crc.to_bytes(4, "big")).decode()
 
 
-def _refusal(status: int, body: bytes) -> Refusal:
+def _refusal(status: int, body: bytes) -> ErrorReply:
     try:
         message = str(json.loads(body)["error"]["message"])
     except (ValueError, KeyError, TypeError):
         message = body.decode(errors="replace")
     if status == 404 and message.startswith("The specified bucket does not exist"):
-        return Refusal(status, "NoSuchBucket")
+        return ErrorReply(status, "NoSuchBucket")
     garbled = status == 400 and re.search(r"doesn't match calculated", message)
-    return Refusal(status, "BadDigest" if garbled else "", message)
+    return ErrorReply(status, "BadDigest" if garbled else "", message)
 
 
 def make_client(where: Location, options: dict[str, Any]) -> GcsClient:

@@ -11,9 +11,9 @@ import fsspec
 from shardstream.errors import UsageError
 from shardstream.storage.background import in_thread
 from shardstream.storage.clients import FRESH
-from shardstream.storage.listing import Page, Span
+from shardstream.storage.listing import KeyRange, Page
 from shardstream.storage.locations import Location
-from shardstream.storage.policy import Progress
+from shardstream.storage.policy import RequestProgress
 from shardstream.storage.ranges import Reply
 
 _STAMPS = ("etag", "ETag", "generation", "mtime", "last_modified", "created")
@@ -46,14 +46,14 @@ class OtherClient:
     def _name(self, where: Location) -> str:
         return self.filesystem._strip_protocol(where.url)
 
-    async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
+    async def stat(self, where: Location, progress: RequestProgress) -> tuple[int, str]:
         info = await in_thread(lambda: self.filesystem.info(self._name(where)))
         if info["type"] == "directory":
             raise FileNotFoundError(where.url)
         return int(info["size"]), _stamp(info)
 
     async def get(self, where: Location, start: int, end: int | None) -> Reply:
-        size, _ = await self.stat(where, Progress())
+        size, _ = await self.stat(where, RequestProgress())
         stop, at = size if end is None else min(end, size), start
 
         async def read() -> bytes:
@@ -66,7 +66,7 @@ class OtherClient:
 
         return Reply(206, {"content-range": f"bytes {start}-{stop - 1}/{size}"}, read, lambda: None)
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: Span, token: str | None) -> Page:
+    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
         folder = prefix.rpartition("/")[0]
         top = self._name(where._replace(path=folder)).rstrip("/") + "/"
         found = await in_thread(lambda: self.filesystem.find(top, maxdepth=1 if shallow else None, detail=True))

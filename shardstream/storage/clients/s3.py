@@ -14,10 +14,10 @@ from botocore.exceptions import ClientError
 
 from shardstream.storage.clients import FRESH
 from shardstream.storage.clients.s3_reads import Reads
-from shardstream.storage.faults import BadReply, Refusal
-from shardstream.storage.listing import Page, Row, Span
+from shardstream.storage.faults import BadReply, ErrorReply
+from shardstream.storage.listing import KeyRange, Page, Row
 from shardstream.storage.locations import Location
-from shardstream.storage.policy import Progress
+from shardstream.storage.policy import RequestProgress
 from shardstream.storage.ranges import Reply, measure
 
 # The policy keeps the deadlines, bounds the requests and retries them.
@@ -56,16 +56,16 @@ class S3Client:
         except ClientError as error:
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             code, message = (error.response.get("Error", {}).get(field) or "" for field in ("Code", "Message"))
-            raise Refusal(status, "" if code.isdigit() else code, message) from None
+            raise ErrorReply(status, "" if code.isdigit() else code, message) from None
 
     async def get(self, where: Location, start: int, end: int | None) -> Reply:
         return await self._reads.get(where, start, end)
 
-    async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
+    async def stat(self, where: Location, progress: RequestProgress) -> tuple[int, str]:
         """By GET, as the reply to HEAD cannot tell a missing bucket from a missing key, or say why it refuses."""
         try:
             reply = await self.get(where, 0, 1)
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             if refusal.status != 416:
                 raise
             found = await self.call("head_object", where)
@@ -75,7 +75,7 @@ class S3Client:
         finally:
             reply.close()
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: Span, token: str | None) -> Page:
+    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
         query = {"Prefix": prefix, "Delimiter": "/" * shallow, "StartAfter": span.after, "ContinuationToken": token}
         given = {name: value for name, value in query.items() if value}
         found = await self.call("list_objects_v2", where, EncodingType="url", **given)
@@ -115,11 +115,11 @@ class _Multipart:
         repeated, self._completing = self._completing, True
         try:
             found = await self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             # An earlier try may have worked, and only its reply been lost.
             if not (repeated and refusal.code == "NoSuchUpload"):
                 raise
-            if (await self._client.stat(self._where, Progress()))[0] != offset + len(data):
+            if (await self._client.stat(self._where, RequestProgress()))[0] != offset + len(data):
                 raise
         else:
             if "ETag" not in found:  # this operation sends its status first, and can still fail

@@ -18,7 +18,7 @@ import aiohttp
 from aiobotocore.httpsession import AIOHTTPSession
 
 from shardstream.storage.clients.web import reply_of
-from shardstream.storage.faults import Refusal
+from shardstream.storage.faults import ErrorReply
 from shardstream.storage.locations import Location
 from shardstream.storage.ranges import Reply, range_header
 
@@ -54,7 +54,7 @@ class Reads:
             response.release()
             self._signed.pop(key, None)
             if response.status == 429 or response.status >= 500:  # the policy will pause first
-                raise Refusal(response.status, "", response.reason or "")
+                raise ErrorReply(response.status, "", response.reason or "")
         _running.set(wanted)
         found = await self._get_object(where)
         head, body = found["ResponseMetadata"], found["Body"]

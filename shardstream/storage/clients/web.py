@@ -11,9 +11,9 @@ from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
 from shardstream.storage.clients import FRESH
-from shardstream.storage.faults import Refusal
+from shardstream.storage.faults import ErrorReply
 from shardstream.storage.locations import Location
-from shardstream.storage.policy import Progress
+from shardstream.storage.policy import RequestProgress
 from shardstream.storage.ranges import Reply, measure, range_header
 
 NO_TIMEOUT = aiohttp.ClientTimeout()  # the policy keeps the deadlines
@@ -65,17 +65,17 @@ class WebClient:
         response = await self._session.get(URL(where.url + query, encoded=True), headers=headers, **self._request)
         if response.status not in (200, 203, 206):
             response.release()
-            raise Refusal(response.status, "", response.reason or "")
+            raise ErrorReply(response.status, "", response.reason or "")
         if response.history and response.url.path == f"/{where.path}/":  # redirected to a folder's index page
             response.release()
-            raise Refusal(404)
+            raise ErrorReply(404)
         return reply_of(response)
 
-    async def stat(self, where: Location, progress: Progress) -> tuple[int, str]:
+    async def stat(self, where: Location, progress: RequestProgress) -> tuple[int, str]:
         """By GET, as a signed URL is not valid for HEAD."""
         try:
             reply = await self.get(where, 0, 1)
-        except Refusal as refusal:
+        except ErrorReply as refusal:
             if refusal.status != 416:
                 raise
             reply = await self._get(where, {})

@@ -10,10 +10,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardstream.errors import UsageError
-from shardstream.order.settings import whole_number
+from shardstream.runtime.arguments import whole_number
 from shardstream.training.dataset import ShardedIterableDataset
-from shardstream.training.remote.job import Settings
 from shardstream.training.remote.passes import MapPasses, Staffing, StreamPasses
+from shardstream.workers.ray.scheduler import RemoteSettings
 
 DEFAULT_TIMEOUT_SECONDS = 300.0
 SHORTEST_DEFAULT_WAIT_SECONDS = 60.0
@@ -138,7 +138,7 @@ def _settings(
     max_retries: int,
     *,
     streamed: bool,
-) -> Settings:
+) -> RemoteSettings:
     if address is not None and not (isinstance(address, str) and address):
         raise UsageError(f"address must be text such as 'HOST:6379', not {address!r}.")
     if num_workers is not None:
@@ -151,7 +151,7 @@ def _settings(
     seconds = _seconds("timeout", timeout) or DEFAULT_TIMEOUT_SECONDS  # 0 is DataLoader's default
     patience = _seconds("wait_timeout", wait_timeout) or max(seconds, SHORTEST_DEFAULT_WAIT_SECONDS)
     lanes = (num_workers or DEFAULT_LANES) if streamed else None
-    return Settings(address, num_workers, lanes, seconds, patience, whole_number("max_retries", max_retries))
+    return RemoteSettings(address, num_workers, lanes, seconds, patience, whole_number("max_retries", max_retries))
 
 
 def _seconds(name: str, value: Any) -> float:

@@ -14,15 +14,15 @@ import torch
 from torch.utils.data import DataLoader
 
 from shardstream.errors import UsageError
-from shardstream.order.plan import Plan
+from shardstream.order.plan import EpochPlan
 from shardstream.training import device as devices
+from shardstream.training.batching import BatchMaker
 from shardstream.training.dataset import ShardedIterableDataset
-from shardstream.training.feed import Feed
 from shardstream.training.loader import StreamLoader, _Pass
 from shardstream.training.rank import find_rank
-from shardstream.training.remote.crew import Crew
-from shardstream.training.remote.job import Settings
 from shardstream.training.remote.work import MapWork, Picks, Setup, Step, StreamWork, Work
+from shardstream.workers.ray.client import PoolClient
+from shardstream.workers.ray.scheduler import RemoteSettings
 
 _NO_TIMEOUT = 1e8  # for StreamLoader's own waits: the pool has deadlines that allow for retries
 
@@ -31,17 +31,21 @@ class Staffing:
     """When a loader takes workers on, and when it lets them go."""
 
     def __init__(
-        self, settings: Settings, depth: int, persistent: bool | None, worker_init_fn: Callable[[int], object] | None
+        self,
+        settings: RemoteSettings,
+        depth: int,
+        persistent: bool | None,
+        worker_init_fn: Callable[[int], object] | None,
     ) -> None:
         self.settings, self.depth = settings, depth
         self._persistent, self._worker_init_fn = persistent, worker_init_fn
-        self._crew: Crew | None = None
+        self._crew: PoolClient | None = None
         self._restarting = False
 
-    def crew(self, work: Work, ranks: int) -> Crew:
+    def crew(self, work: Work, ranks: int) -> PoolClient:
         if self._crew is None or not self._crew.alive:
             self.close()
-            self._crew = Crew(Setup(work, self._worker_init_fn), self.settings, ranks)
+            self._crew = PoolClient(Setup(work, self._worker_init_fn), self.settings, ranks)
         return self._crew
 
     @contextmanager
@@ -81,7 +85,7 @@ class StreamPasses(StreamLoader):
         super().close()
         self._staffing.close()
 
-    def _open_lanes(self, feed: Feed, plan: Plan, running: _Pass) -> list[Iterator[Any]]:
+    def _open_lanes(self, feed: BatchMaker, plan: EpochPlan, running: _Pass) -> list[Iterator[Any]]:
         assert running.scope is not None
         crew = self._staffing.crew(StreamWork(feed), plan.position.topology.ranks)
         running.scope.on_close(crew.end_pass)
@@ -151,7 +155,7 @@ def _pinned(gpu: torch.device, batch: Any) -> Any:
 class _Progress:
     """A pass is complete once its last batch is handed over: a loop may take len(loader) and never ask for more."""
 
-    def __init__(self, crew: Crew, staffing: Staffing) -> None:
+    def __init__(self, crew: PoolClient, staffing: Staffing) -> None:
         self._crew, self._staffing = crew, staffing
         self.requested = self.delivered = 0
         self.exhausted = False
@@ -177,7 +181,7 @@ class _MapBatches(Iterator[Any]):
     def __init__(
         self,
         passes: MapPasses,
-        crew: Crew,
+        crew: PoolClient,
         staffing: Staffing,
         requests: Iterator[Any],
         finish: Callable[[Any], Any] | None,

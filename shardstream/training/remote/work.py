@@ -16,11 +16,11 @@ import shardstream
 from shardstream.errors import WorkerError
 from shardstream.order.arrays import Key
 from shardstream.order.settings import Position
-from shardstream.reading.lane import Lane
-from shardstream.reading.scope import Scope
-from shardstream.training.feed import Feed
-from shardstream.training.remote.parcels import Parcel, Shipment, pack
+from shardstream.reading.lane import LaneReader
+from shardstream.runtime.threads import Scope
+from shardstream.training.batching import BatchMaker
 from shardstream.training.seeding import seeded
+from shardstream.workers.shipping import Message, Shipment, pack
 
 
 class Work(Protocol):
@@ -70,7 +70,7 @@ class Step(NamedTuple):
 class _OpenLane:
     upcoming: Step
     scope: Scope
-    lane: Lane
+    lane: LaneReader
     batches: Iterator[Any]
     reported: Counter[str] = field(default_factory=Counter)
 
@@ -79,7 +79,7 @@ class _OpenLane:
 class StreamWork:
     """Keeps each lane open for as long as its steps are asked for in order, and else enters it afresh."""
 
-    feed: Feed
+    feed: BatchMaker
     _open: dict[int, _OpenLane] = field(default_factory=dict)
 
     def fetch(self, request: Step) -> tuple[Any, Counter[str]]:
@@ -99,7 +99,7 @@ class StreamWork:
 
     def _enter(self, request: Step) -> _OpenLane:
         plan, scope = self.feed.stream.plan(request.position), Scope()
-        lane = Lane(self.feed.stream, plan, request.rank, request.lane, scope)
+        lane = LaneReader(self.feed.stream, plan, request.rank, request.lane, scope)
         return _OpenLane(request, scope, lane, self.feed.batches(lane, plan, request.rank, request.lane))
 
 
@@ -135,7 +135,7 @@ def load(job: int, shipment: Shipment, version: str, number: int, count: int) ->
     _jobs[job] = _Loaded(setup.work, classes)
 
 
-def fetch(job: int, request: Parcel) -> Parcel:
+def fetch(job: int, request: Message) -> Message:
     """The batch, or the exception that torch's own workers would send in its place."""
     work, classes = _jobs[job]
     try:

@@ -11,8 +11,8 @@ from itertools import islice
 from shardstream.building.inference import MAX_COLUMNS
 from shardstream.building.sources.base import TO_END
 from shardstream.building.sources.options import SourceOptions
-from shardstream.building.sources.streams import HEAD_BYTES, Stream, not_utf8
-from shardstream.building.sources.tables.rows import LINE_END, Dialect, Layout, Row, split_rows
+from shardstream.building.sources.streams import HEAD_BYTES, InputStream, not_utf8
+from shardstream.building.sources.tables.rows import LINE_END, Dialect, Row, TableLayout, split_rows
 from shardstream.errors import DataError
 
 MAX_HEADER_BYTES = 2**24
@@ -30,7 +30,7 @@ _NOT_A_TABLE = (
 )
 
 
-def find_layout(stream: Stream, kind: str, options: SourceOptions) -> Layout | None:
+def find_layout(stream: InputStream, kind: str, options: SourceOptions) -> TableLayout | None:
     """None for a file with no rows."""
     data, final = _front(stream, options)
     at, delimiter = 0, options.delimiter and options.delimiter.encode()
@@ -61,17 +61,19 @@ def find_layout(stream: Stream, kind: str, options: SourceOptions) -> Layout | N
     if options.header_rows == 0:
         names = tuple(f"column_{number + 1}" for number in range(_usual_width(rows)[0]))
         start = at if options.keep_blank_lines else rows[0].start
-        return Layout(dialect, names, start, finder.line(start), "", options.keep_blank_lines)
+        return TableLayout(dialect, names, start, finder.line(start), "", options.keep_blank_lines)
     index = finder.find() if options.skip_rows is None else 0
     if options.header_rows is None:
         finder.refuse_data(index)
     names = finder.names(index)
     last = next(islice(split_rows(data, dialect, final, rows[index].start), (options.header_rows or 1) - 1, None), None)
     start = last.stop if last else len(data)
-    return Layout(dialect, names, start, finder.line(start), finder.text(0) if index else "", options.keep_blank_lines)
+    return TableLayout(
+        dialect, names, start, finder.line(start), finder.text(0) if index else "", options.keep_blank_lines
+    )
 
 
-def _front(stream: Stream, options: SourceOptions) -> tuple[bytes, bool]:
+def _front(stream: InputStream, options: SourceOptions) -> tuple[bytes, bool]:
     """Enough of the file to hold its header and some rows, and whether that is all of it."""
     stream.seek(0)
     lines = 2 * _TITLE_ROWS + (options.skip_rows or 0) + (options.header_rows or 0)
@@ -224,7 +226,7 @@ class _Header:
             )
 
 
-def find_end(stream: Stream, footer_lines: int | None) -> int:
+def find_end(stream: InputStream, footer_lines: int | None) -> int:
     """The offset at which the last `footer_lines` lines that are not blank start."""
     if not footer_lines:
         return TO_END

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from shardstream.building.sources.base import BATCH_BYTES, TO_END
-from shardstream.building.sources.streams import Stream, not_utf8
+from shardstream.building.sources.streams import InputStream, not_utf8
 from shardstream.errors import DataError
 
 MAX_ROW_BYTES = 2**28
@@ -51,7 +51,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     """Where a table lies in its file."""
 
     dialect: Dialect
@@ -63,7 +63,7 @@ class Layout:
 
 
 @dataclass
-class Chunk:
+class RowBlock:
     """Whole rows of a table. Repeats of the header are gone, and so are blank rows unless the layout keeps them."""
 
     columns: list[pa.Array]
@@ -115,7 +115,9 @@ def _quoted_row(data: bytes, dialect: Dialect, final: bool, start: int, next_lin
         at += 1
 
 
-def iter_chunks(stream: Stream, layout: Layout, start: int, stop: int, line: int, strict: bool) -> Iterator[Chunk]:
+def iter_chunks(
+    stream: InputStream, layout: TableLayout, start: int, stop: int, line: int, strict: bool
+) -> Iterator[RowBlock]:
     """The rows in [start, stop), both of which are row boundaries. `strict` raises on text that is not UTF-8."""
     stream.seek(start)
     data = b""
@@ -167,7 +169,7 @@ def _row_ends(data: bytes, dialect: Dialect, final: bool, ends: np.ndarray) -> n
     return np.append(ends, len(data)) if final else ends
 
 
-def _split_fast(data: bytes, layout: Layout, final: bool, line_ends: np.ndarray) -> Chunk | None:
+def _split_fast(data: bytes, layout: TableLayout, final: bool, line_ends: np.ndarray) -> RowBlock | None:
     dialect = layout.dialect
     if not data or data.startswith(b"\xef\xbb\xbf") or (dialect.spaced and dialect.quote and dialect.quote in data):
         return None
@@ -194,10 +196,10 @@ def _split_fast(data: bytes, layout: Layout, final: bool, line_ends: np.ndarray)
     columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
     if dialect.spaced:
         columns[1:] = [pc.utf8_ltrim(column, " ") for column in columns[1:]]
-    return Chunk(columns, np.append(0, ends[:-1]), ends, [], int(ends[-1]))
+    return RowBlock(columns, np.append(0, ends[:-1]), ends, [], int(ends[-1]))
 
 
-def _split_slowly(data: bytes, layout: Layout, final: bool) -> Chunk:
+def _split_slowly(data: bytes, layout: TableLayout, final: bool) -> RowBlock:
     width = len(layout.names)
     needed = max((at + 1 for at, name in enumerate(layout.names) if name), default=width)
     kept, offsets, faults, size = [], [], [], 0
@@ -221,7 +223,7 @@ def _split_slowly(data: bytes, layout: Layout, final: bool) -> Chunk:
     columns = [
         pa.array(cells, pa.binary()).view(pa.string()) for cells in (zip(*kept, strict=True) if kept else [[]] * width)
     ]
-    return Chunk(columns, np.array(offsets, np.int64), np.zeros(0, np.int64), faults, size)
+    return RowBlock(columns, np.array(offsets, np.int64), np.zeros(0, np.int64), faults, size)
 
 
 def _wrong_width(found: int, wanted: int, row: bytes) -> str:
@@ -237,7 +239,7 @@ def _wrong_width(found: int, wanted: int, row: bytes) -> str:
     return f"the row has {found} field(s), but the header has {wanted}: {text!r}. {fix}"
 
 
-def _tidied(chunk: Chunk, layout: Layout) -> Chunk:
+def _tidied(chunk: RowBlock, layout: TableLayout) -> RowBlock:
     none = np.zeros(0, np.int64)
     blank = none if layout.keeps_blank else _rows_equal(chunk.columns, [""] * len(layout.names))
     repeats = _rows_equal(chunk.columns, layout.names) if sum(map(bool, layout.names)) > 1 else none
@@ -247,7 +249,7 @@ def _tidied(chunk: Chunk, layout: Layout) -> Chunk:
     keep[blank] = keep[repeats] = False
     mask = pa.array(keep)
     columns = [column.filter(mask) for column in chunk.columns]
-    return Chunk(columns, chunk.offsets[keep], chunk.lines[keep], chunk.faults, chunk.size, len(repeats), len(blank))
+    return RowBlock(columns, chunk.offsets[keep], chunk.lines[keep], chunk.faults, chunk.size, len(repeats), len(blank))
 
 
 def _rows_equal(columns: list[pa.Array], cells: list[str] | tuple[str, ...]) -> np.ndarray:

@@ -10,16 +10,16 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from shardstream.building.inference.misfit import Misfit
 from shardstream.building.sources.base import Cutter, OnError, Piece, Place, Planning, SourceBatch
-from shardstream.building.sources.streams import Stream, StreamSource
-from shardstream.building.sources.tables.choosing import Chooser
-from shardstream.building.sources.tables.evidence import Evidence
+from shardstream.building.sources.streams import InputStream, StreamReader
+from shardstream.building.sources.tables.cells import MAX_SEARCHED_CELLS, CellFormat, cell_fault, read_cells
+from shardstream.building.sources.tables.counts import CellCounts
+from shardstream.building.sources.tables.inference import TypeInference
 from shardstream.building.sources.tables.layout import find_end, find_layout
-from shardstream.building.sources.tables.readings import MAX_SEARCHED_CELLS, Reading, cell_fault, read_cells
-from shardstream.building.sources.tables.rows import Chunk, Layout, iter_chunks
+from shardstream.building.sources.tables.rows import RowBlock, TableLayout, iter_chunks
+from shardstream.columns.errors import ConversionError
+from shardstream.datasets.finding import map_files
 from shardstream.errors import DataError, UsageError
-from shardstream.reading.finding import map_files
 from shardstream.storage import Entry
 
 _FILES_AT_A_TIME = 256
@@ -27,18 +27,18 @@ _TOTAL = re.compile(r"(grand |sub-?)?totals?( général)?:?|sum(me)?:?|gesamt(su
 
 
 @dataclass
-class _Survey:
+class _TableScan:
     """What reading one file found."""
 
-    layout: Layout | None
+    layout: TableLayout | None
     seekable: bool
-    columns: dict[str, Evidence] = field(default_factory=dict)
+    columns: dict[str, CellCounts] = field(default_factory=dict)
     pieces: list[Piece] = field(default_factory=list)
     repeats: int = 0
     blanks: int = 0
 
 
-def _column_names(layout: Layout) -> list[str]:
+def _column_names(layout: TableLayout) -> list[str]:
     def unnamed(number: int) -> str:
         name = f"column_{number + 1}"
         while name in layout.names:
@@ -54,7 +54,7 @@ def _places(name: str, lines: np.ndarray) -> Place:
 
 def plan(planning: Planning) -> list[Piece]:
     fine_step = planning.fine_step
-    columns: dict[str, Evidence] = {}
+    columns: dict[str, CellCounts] = {}
     named: set[str] = set()
     notes: dict[str, str] = {}  # one of each sort
     cuts, semicolons = [], True
@@ -78,18 +78,18 @@ def plan(planning: Planning) -> list[Piece]:
             if survey.blanks:
                 blanks = f"{survey.blanks:,} blank row(s) in {entry.path}"
                 notes.setdefault("blanks", f"Left out {blanks}. If they are records, pass --keep-blank-lines.")
-            for name, evidence in survey.columns.items():
-                columns.setdefault(name, Evidence()).merge(evidence)
+            for name, counted in survey.columns.items():
+                columns.setdefault(name, CellCounts()).merge(counted)
             cuts.append((survey.pieces, survey.seekable))
     kept = {name: seen for name, seen in columns.items() if name in named or seen.counts["filled"]}
     _check_declared(planning, kept)
-    chooser = Chooser(kept, planning.options, semicolons)
-    planning.facts["readings"] = [chooser.reading(name, planning.declared.get(name)).to_json() for name in kept]
-    planning.notes += [*notes.values(), *chooser.notes]
+    inference = TypeInference(kept, planning.options, semicolons)
+    planning.facts["readings"] = [inference.reading(name, planning.declared.get(name)).to_json() for name in kept]
+    planning.notes += [*notes.values(), *inference.notes]
     return planning.final_pieces(cuts)
 
 
-def _check_overlap(planning: Planning, entry: Entry, layout: Layout, named: set[str]) -> None:
+def _check_overlap(planning: Planning, entry: Entry, layout: TableLayout, named: set[str]) -> None:
     if named.isdisjoint(layout.names):
         raise DataError(
             f"{planning.store.locate(entry.path)} shares no column with the files before it. If it lacks the header, "
@@ -97,20 +97,20 @@ def _check_overlap(planning: Planning, entry: Entry, layout: Layout, named: set[
         )
 
 
-def _check_declared(planning: Planning, columns: dict[str, Evidence]) -> None:
+def _check_declared(planning: Planning, columns: dict[str, CellCounts]) -> None:
     unknown = [name for name in planning.facts["typed"] if name not in columns]
     if columns and unknown:
         known = ", ".join(map(repr, list(columns)[:50]))
         raise UsageError(f"--column-types names {unknown[0]!r}, which the table lacks. Its columns are: {known}.")
 
 
-def _survey(planning: Planning, entry: Entry, step: int) -> _Survey:
+def _survey(planning: Planning, entry: Entry, step: int) -> _TableScan:
     options = planning.options
-    stream = Stream(planning.store, entry, text=True, encoding=options.encoding)
+    stream = InputStream(planning.store, entry, text=True, encoding=options.encoding)
     layout = find_layout(stream, planning.facts["kind"], options)
     if layout is None:
-        return _Survey(None, True)
-    survey = _Survey(layout, stream.seekable, {name: Evidence() for name in _column_names(layout)})
+        return _TableScan(None, True)
+    survey = _TableScan(layout, stream.seekable, {name: CellCounts() for name in _column_names(layout)})
     cutter = Cutter(entry, step, layout.start, layout.line)
     first = last = None
     stop = find_end(stream, options.skip_footer)
@@ -121,8 +121,8 @@ def _survey(planning: Planning, entry: Entry, step: int) -> _Survey:
         if not len(chunk.lines):
             continue
         place = _places(stream.name, chunk.lines)
-        for (name, evidence), cells in zip(survey.columns.items(), chunk.columns, strict=True):
-            evidence.observe(cells, place, options, declared=name in planning.declared)
+        for (name, counted), cells in zip(survey.columns.items(), chunk.columns, strict=True):
+            counted.observe(cells, place, options, declared=name in planning.declared)
         first, last = first or _row(chunk, 0, place), _row(chunk, len(chunk.lines) - 1, place)
     survey.pieces = cutter.finish()
     if first and last:
@@ -130,12 +130,12 @@ def _survey(planning: Planning, entry: Entry, step: int) -> _Survey:
     return survey
 
 
-def _row(chunk: Chunk, row: int, place: Place) -> tuple[str, list[str]]:
+def _row(chunk: RowBlock, row: int, place: Place) -> tuple[str, list[str]]:
     return place(row), [column[row].as_py().strip() for column in chunk.columns]
 
 
 def _refuse_odd_rows(
-    planning: Planning, survey: _Survey, first: tuple[str, list[str]], last: tuple[str, list[str]]
+    planning: Planning, survey: _TableScan, first: tuple[str, list[str]], last: tuple[str, list[str]]
 ) -> None:
     """A row of units below the header, or of totals below the data, would pass for a record."""
     numeric = {
@@ -159,14 +159,14 @@ def _refuse_odd_rows(
         )
 
 
-class Reader(StreamSource):
-    _last: tuple[Entry, Layout | None] | None = None
+class TableReader(StreamReader):
+    _last: tuple[Entry, TableLayout | None] | None = None
 
     @cached_property
-    def _readings(self) -> list[Reading]:
-        return [Reading.from_json(stored) for stored in self.spec["readings"]]
+    def _readings(self) -> list[CellFormat]:
+        return [CellFormat.from_json(stored) for stored in self.spec["readings"]]
 
-    def read_stream(self, stream: Stream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+    def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         if self._last is None or self._last[0] != piece.entry:
             self._last = piece.entry, find_layout(stream, self.spec["kind"], self.options)
         if layout := self._last[1]:
@@ -182,7 +182,7 @@ class Reader(StreamSource):
     ) -> Iterator[SourceBatch]:
         try:
             batch, faults = self._typed(texts)
-        except Misfit:
+        except ConversionError:
             for at in range(0, len(texts), MAX_SEARCHED_CELLS):
                 part = slice(at, at + MAX_SEARCHED_CELLS)
                 share = weight * len(lines[part]) // len(lines)

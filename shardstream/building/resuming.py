@@ -1,0 +1,214 @@
+"""Decide what a run does with what it finds in OUT: start, resume, find the work done, or refuse."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from shardstream.building.commit import another_dataset, check_appendable, published_builds
+from shardstream.building.lease import planning_turn
+from shardstream.building.plan import (
+    FIRST_KEY,
+    INDEX_KEY,
+    PLANS,
+    WORK,
+    BuildId,
+    BuildPlan,
+    PlanPages,
+    TaskList,
+    newest_plan,
+    plan_path,
+    publish_plan,
+    read_plan,
+)
+from shardstream.building.receipts import ReceiptStore
+from shardstream.building.settings import differences
+from shardstream.building.shards import SHARD_NAME
+from shardstream.building.sources.base import Piece
+from shardstream.errors import BuildError, UsageError
+from shardstream.manifest import META_DIR, Manifest
+from shardstream.storage import Entry, Store
+
+_RESTART = "add --restart to discard its finished tasks and start over"
+
+
+def check_writable(store: Store) -> None:
+    if store.is_web:
+        raise UsageError(f"{store.url} is read-only. Write to a local folder, gs:// or s3://.")
+    if store.is_local and os.path.lexists(store.url) and not os.path.isdir(store.url):
+        raise BuildError(
+            f"{store.url} is a file, and a dataset is a folder. The file is untouched. Choose another path."
+        )
+
+
+def check_no_foreign_files(store: Store) -> None:
+    """A new dataset needs a folder to itself. Hidden files do not count, nor do those of unfinished builds."""
+    makers: dict[str, str] = {}
+    for path, *_ in store.walk():
+        if not path.startswith((f"{META_DIR}/", ".")):
+            if not (found := SHARD_NAME.match(path)):
+                raise _occupied(store, path)
+            makers[f"{found['key']}-{found['generation']}"] = path
+    for maker, path in makers.items():
+        # Shards with no trace of their build are a copy of some dataset, which cleaning up would delete.
+        if store.stat(f"{PLANS}/{maker}.json") is None and not any(store.walk(WORK, stem=f"{maker}-")):
+            raise _occupied(store, path)
+
+
+def _occupied(store: Store, path: str) -> BuildError:
+    return BuildError(
+        f"{store.url} is not empty: it holds {path}, which is not part of a build there. Nothing was changed. Choose "
+        "an empty or new folder."
+    )
+
+
+def _files(tasks: Iterable[Sequence[Sequence[Any]]]) -> set[Entry]:
+    return {Piece(*piece).entry for pieces in tasks for piece in pieces}
+
+
+def _url(root: str, path: str) -> str:
+    return f"{root.rstrip('/')}/{path}"
+
+
+def _nested(one: str, other: str) -> bool:
+    shorter, longer = sorted((_url(one, ""), _url(other, "")), key=len)
+    return longer.startswith(shorter)
+
+
+@dataclass
+class BuildRequest:
+    """One run's wish. `list_source` is called at most once, and by a machine of an array job only if it must."""
+
+    store: Store
+    key: str
+    settings: Mapping[str, Any]
+    list_source: Callable[[], TaskList]
+    restart: bool = False
+    allow_repeats: bool = False
+    one_of_many: bool = False
+    dry_run: bool = False
+    on_wait: Callable[[], None] = lambda: None
+
+    @cached_property
+    def task_list(self) -> TaskList:
+        return self.list_source()
+
+    def finished(self, manifest: Manifest | None) -> BuildId | None:
+        """The published build that has done this already. Raises if the dataset cannot take this one."""
+        if manifest is None:
+            return None
+        if self.key != FIRST_KEY:
+            check_appendable(self.store, manifest, self.settings["format"])
+        id, entry = next(reversed(published_builds(manifest, self.key).items()), (None, {}))
+        changes = differences(entry.get("settings", {}), self.settings)
+        if self.key == FIRST_KEY:
+            if id is None or not id.generation:
+                raise another_dataset(self.store, manifest)
+            if changes:
+                raise another_dataset(self.store, manifest, f", built with other settings: {changes}")
+            if not self.one_of_many and entry["input"] != self.task_list.fingerprint:
+                raise another_dataset(self.store, manifest, ", built before the source last changed")
+            return id
+        if id is None or self._is_ours(newest_plan(self.store, self.key, id.generation)):
+            return None
+        return id if not changes and entry["input"] == self.task_list.fingerprint else None
+
+    def _is_ours(self, plan: BuildPlan | None) -> bool:
+        """Whether `plan` has this run's settings and input. A machine of an array job takes the input on trust."""
+        if plan is None or differences(plan.settings, self.settings):
+            return False
+        # After a failure, someone may have mended an input.
+        trusted = self.one_of_many and not self.restart and not ReceiptStore(self.store, plan.id).failed()
+        return trusted or plan.fingerprint == self.task_list.fingerprint
+
+    def _check_all_new(self, manifest: Manifest) -> None:
+        """An append takes no file that any version took, however the two sources were named."""
+        root = self.task_list.source.get("root")
+        if not root:
+            return
+        # A file that was only copied again has a new stamp, so stamps do not count here.
+        sizes = {_url(root, file.path): file.size for file in _files(self.task_list.tasks)}
+        for id, entry in published_builds(manifest).items():
+            if not id.generation or self.store.stat(plan_path(id.key, id.generation)) is None:
+                continue  # a ShardWriter's, which has no plan
+            earlier = read_plan(self.store, id.key, id.generation)
+            if not (base := earlier.source.get("root")) or not _nested(root, base):
+                continue
+            taken = [file for file in _files(PlanPages(self.store, earlier)) if _url(base, file.path) in sizes]
+            lead = f"version {entry['version']} of {self.store.url} already added"
+            if repeated := [file.path for file in taken if sizes[_url(base, file.path)] == file.size]:
+                raise BuildError(
+                    f"{lead} {len(repeated):,} of these inputs, such as {min(repeated)}. Nothing was added. Name only "
+                    "the new inputs, or add --allow-repeats to append all of them again."
+                )
+            if taken and id == next(reversed(published_builds(manifest))):
+                warnings.warn(
+                    f"{lead} {min(taken).path}, which has changed since. All of it is added now, so any records that "
+                    "it still holds from then will be there twice.",
+                    stacklevel=2,
+                )
+
+    def plan(self, manifest: Manifest | None) -> BuildPlan:
+        """The stored plan to work on; in a dry run, the one that would be stored."""
+        after = max((id.generation for id in published_builds(manifest, self.key)), default=0)
+        plan = newest_plan(self.store, self.key, after)
+        if plan is not None and self._resumes(plan):
+            return plan
+        if plan is None and manifest is None and self.key != INDEX_KEY:
+            check_no_foreign_files(self.store)
+        id = BuildId.new(self.key, (plan.id.generation if plan else after) + 1)
+        if self.dry_run:
+            return self._new_plan(id, after, manifest)
+        turn: AbstractContextManager[bool] = nullcontext(True)
+        if self.one_of_many:
+            turn = planning_turn(self.store, id.key, id.generation, self.on_wait)
+        with turn as ours:
+            if ours:
+                plan = publish_plan(self.store, self._new_plan(id, after, manifest), self.task_list)
+            else:
+                plan = read_plan(self.store, id.key, id.generation)
+        if changes := differences(plan.settings, self.settings):
+            raise BuildError(
+                f"another run has just started a build in {self.store.url} with other settings: {changes}."
+            )
+        return plan
+
+    def _new_plan(self, id: BuildId, after: int, manifest: Manifest | None) -> BuildPlan:
+        if manifest and self.key != INDEX_KEY and not self.allow_repeats:
+            self._check_all_new(manifest)
+        known = (
+            next((entry["classes"] for entry in manifest.history if entry.get("classes")), None) if manifest else None
+        )
+        classes = self.task_list.source.get("classes")
+        if known and classes and known[: len(classes)] != list(classes[: len(known)]):
+            raise BuildError(
+                f"the labels of {self.store.url} count the classes {', '.join(known[:10])}{', ...' * (len(known) > 10)}"
+                ", and this source's folders would number them differently. List the dataset's classes in order, and "
+                "then any new ones, with --classes."
+            )
+        return BuildPlan.of(self.task_list, id, after, self.settings)
+
+    def _resumes(self, plan: BuildPlan) -> bool:
+        """Whether to go on with an unfinished plan. False supersedes it, where that loses nothing or was asked for."""
+        if self._is_ours(plan):
+            return True
+        if self.restart or self.key == INDEX_KEY or not ReceiptStore(self.store, plan.id).holds_records():
+            return False
+        if changes := differences(plan.settings, self.settings):
+            raise BuildError(
+                f"{self.store.url} holds an unfinished build with other settings: {changes}. Run it as it was to "
+                f"finish it, or {_RESTART}."
+            )
+        planned, listed = _files(PlanPages(self.store, plan)), _files(self.task_list.tasks)
+        if planned < listed:
+            return True  # the source has only grown, and the plan's listing stands
+        which = f" ({min(planned - listed)[0]}, for one)" if planned - listed else ""
+        raise BuildError(
+            f"the source has changed{which} since the unfinished build in {self.store.url} was planned. Restore it to "
+            f"finish that build, or {_RESTART}."
+        )

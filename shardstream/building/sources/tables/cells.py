@@ -1,0 +1,185 @@
+"""The ways to read text cells as values. Each is a type, and the spelling of its values."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from datetime import datetime, timezone
+from decimal import Decimal
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardstream.building.inference.arrays import cast, measure
+from shardstream.building.inference.values import to_arrow
+from shardstream.building.sources.base import record_values
+from shardstream.building.sources.options import SourceOptions
+from shardstream.columns.errors import ConversionError, brief
+from shardstream.columns.schema import Column
+
+types = pa.types
+
+# Missing values in any column but one of text, where "NA" may be Namibia.
+NULLS = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "null", "NULL", "Null", "None", "NaT", "\\N")
+ISO = "iso"
+MAX_SEARCHED_CELLS = 8192
+MARKS = (".", ",")
+
+_EXPONENT = r"(?:[eE](?:-\d{1,3}|\+?(?:0?\d{1,2}|[12]\d\d|30[0-7])))?"
+_SPACES = "\u00a0\u202f'’"
+_TRUTH = {"true": True, "yes": True, "t": True, "y": True, "1": True} | dict.fromkeys(
+    ("false", "no", "f", "n", "0"), False
+)
+
+
+class CellFormat(NamedTuple):
+    column: Column
+    spelling: str = ""  # the decimal mark of numbers; ISO or a strptime format for dates
+    checked: bool = False  # planning found that every cell fits
+
+    def to_json(self) -> list[Any]:
+        return [self.column.to_json(), self.spelling, self.checked]
+
+    @classmethod
+    def from_json(cls, stored: list[Any]) -> CellFormat:
+        return cls(Column.from_json(stored[0]), *stored[1:])
+
+
+def number_pattern(mark: str, whole: str = r"(?:0|[1-9]\d*)") -> str:
+    """Numbers with this decimal mark, and perhaps the other one or a space between thousands."""
+    grouped = rf"[1-9]\d{{0,2}}(?:[{thousands(mark)}]\d{{3}})+"
+    return rf"[+-]?(?:(?:(?:{whole}|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+){_EXPONENT}|(?i:inf|infinity|nan))"
+
+
+def thousands(mark: str) -> str:
+    return ("," if mark == "." else ".") + _SPACES
+
+
+def matches(cells: pa.Array, pattern: str) -> pa.Array:
+    return pc.match_substring_regex(cells, f"^(?:{pattern})$")
+
+
+def own_nulls(options: SourceOptions) -> list[str]:
+    return [token.strip() for token in options.null_values.split(",")] if options.null_values else []
+
+
+def blank_to_null(cells: pa.Array, tokens: list[str]) -> pa.Array:
+    missing = pc.is_in(cells, pa.array(tokens, pa.string()))
+    return pc.if_else(missing, None, cells) if missing.true_count else cells
+
+
+def stripped(cells: pa.Array, options: SourceOptions) -> pa.Array:
+    """Cells as any reading but text sees them."""
+    return blank_to_null(pc.ascii_trim_whitespace(cells), [*NULLS, *own_nulls(options)])
+
+
+def parse_time(text: str, spelling: str) -> datetime | None:
+    try:
+        found = datetime.strptime(text, spelling)
+        return found.astimezone(timezone.utc) if found.tzinfo else found
+    except (ValueError, OverflowError):
+        return None
+
+
+def read_cells(cells: pa.Array, reading: CellFormat, options: SourceOptions) -> tuple[pa.Array, list[int]]:
+    """The values, and the rows whose cells cannot be read so. Those are null.
+
+    Finding bad cells is slow, so with more than MAX_SEARCHED_CELLS it raises Misfit instead.
+    """
+    column = reading.column
+    if not column.shape and column.dtype in (pa.string(), pa.binary()):
+        cells = pc.utf8_trim_whitespace(cells) if options.trim else cells
+        tokens = own_nulls(options) + [""] * column.nullable
+        return (blank_to_null(cells, tokens) if tokens else cells).cast(column.dtype), []
+    if reading.checked and reading.spelling == "." and column.numpy is not None and not options.null_values:
+        try:
+            return cells.cast(column.dtype), []
+        except pa.ArrowInvalid:
+            pass  # a missing value, a space or a thousands mark
+    return _salvage(stripped(cells, options), lambda part: _convert(part, reading), column.arrow)
+
+
+def _salvage(
+    cells: pa.Array, convert: Callable[[pa.Array], pa.Array], dtype: pa.DataType
+) -> tuple[pa.Array, list[int]]:
+    try:
+        return convert(cells), []
+    except (ConversionError, ValueError, ArithmeticError, RecursionError, pa.ArrowException):
+        if len(cells) == 1:
+            return pa.nulls(1, dtype), [0]
+        if len(cells) > MAX_SEARCHED_CELLS:
+            raise ConversionError from None
+    half = len(cells) // 2
+    (left, early), (right, late) = _salvage(cells[:half], convert, dtype), _salvage(cells[half:], convert, dtype)
+    return pa.concat_arrays([left, right]), early + [half + row for row in late]
+
+
+def _convert(cells: pa.Array, reading: CellFormat) -> pa.Array:
+    """Raises if any cell does not fit."""
+    column, dtype = reading.column, reading.column.arrow
+    if types.is_nested(dtype):
+        return cast(to_arrow([cell and json.loads(cell) for cell in cells.to_pylist()], dtype), dtype)
+    if types.is_boolean(dtype):
+        found = pc.index_in(pc.ascii_lower(cells), pa.array(list(_TRUTH)))
+        if found.null_count > cells.null_count:
+            raise ValueError("not a bool")
+        return pa.array(list(_TRUTH.values())).take(found)
+    if column.numpy is not None or types.is_decimal(dtype):
+        return _numbers(cells, reading)
+    if reading.spelling not in ("", ISO):
+        coded = cells.dictionary_encode()
+        times = [parse_time(text, reading.spelling) for text in coded.dictionary.to_pylist()]
+        if None in times:
+            raise ValueError("not a date")
+        parsed = pa.array(times, pa.timestamp("us", "UTC" if "%z" in reading.spelling else None))
+        return (parsed.cast(dtype) if types.is_date(dtype) else cast(parsed, dtype)).take(coded.indices)
+    if types.is_time(dtype):
+        return pc.binary_join_element_wise("1970-01-01T", cells, "").cast(pa.timestamp("ns")).cast(dtype)
+    return cells.cast(pa.int64()).cast(dtype) if types.is_duration(dtype) else cells.cast(dtype)
+
+
+def _numbers(cells: pa.Array, reading: CellFormat) -> pa.Array:
+    dtype, mark = reading.column.dtype, reading.spelling or "."
+    if not reading.checked and matches(cells, number_pattern(mark, r"\d+")).false_count:
+        raise ValueError("not a number")
+    if pc.match_substring_regex(cells, f"^\\+|[{thousands(mark)}]").true_count:
+        cells = pc.replace_substring_regex(cells, f"^\\+|[{thousands(mark)}]", "")
+    if mark == ",":
+        cells = pc.replace_substring(cells, ",", ".")
+    if types.is_floating(dtype):
+        return cast(cells.cast(pa.float64()), dtype)
+    try:
+        return cells.cast(dtype)
+    except pa.ArrowInvalid:
+        if types.is_decimal(dtype):
+            raise
+    exact = [cell and Decimal(cell) for cell in cells.to_pylist()]  # such as 12.0, 1e3 and -0
+    if any(number is not None and number != number.to_integral_value() for number in exact):
+        raise ValueError("not a whole number")
+    return pa.array([None if number is None else int(number) for number in exact], dtype)
+
+
+def cell_fault(cell: str, reading: CellFormat) -> str:
+    column = reading.column
+    fix = "Correct it, name it in --null-values, or give the column another type."
+    if column.numpy is not None and re.search(r"\d[.,]\d", cell) and re.fullmatch(r"[\d., +-]+", cell):
+        fix = f"If {reading.spelling or '.'!r} is not the decimal mark, pass --decimal. Otherwise change the type."
+    elif types.is_temporal(column.dtype):
+        fix = "Correct it, or give its spelling with --date-format, as in %d/%m/%Y."
+    return f"column {column.name!r} is {column.type_text}, but holds {brief(cell)}. {fix}"
+
+
+def retype(values: Sequence[Any], column: Column, options: SourceOptions) -> tuple[list[Any], dict[int, str]]:
+    """JSON values as their declared type, read as a table's cells would be, and the cause for each row that fails."""
+    if not column.shape and column.dtype in (pa.string(), pa.binary()):
+        texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
+        as_text = column.dtype == pa.string()
+        return [text if as_text or text is None else text.encode(errors="surrogatepass") for text in texts], {}
+    cells = [v if v is None or (isinstance(v, str) and v.isascii()) else json.dumps(v) for v in values]
+    reading = CellFormat(column, (options.date_format or "") if types.is_temporal(column.dtype) else "")
+    found, wrong = read_cells(pa.array(cells, pa.string()), reading, options)
+    return list(record_values(found, measure(column.name, found))), {
+        row: cell_fault(str(cells[row]), reading) for row in wrong
+    }

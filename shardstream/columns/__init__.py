@@ -1,0 +1,1 @@
+"""Column types, and the one set of rules for choosing, casting and joining them."""

@@ -1,0 +1,134 @@
+"""Turn what a user names into a Catalog: a published dataset, shards that anything wrote, or loose files."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from shardstream.datasets.finding import (
+    SHARD_NAME,
+    Source,
+    find_shards,
+    has_manifest,
+    map_files,
+    name_source,
+    refuse_dataset_among,
+    refuse_unfinished,
+)
+from shardstream.errors import AccessError, DataError, UsageError
+from shardstream.formats import get_format
+from shardstream.formats.catalog import Catalog
+from shardstream.manifest import Manifest, latest_version, read_manifest
+from shardstream.storage import Entry, Store
+
+if TYPE_CHECKING:
+    from shardstream.formats.files import Files
+
+__all__ = ["catalog_of", "find_shards", "open_catalog", "open_published", "published_version"]
+
+# TFRecord files without an index are read whole to count their records, by every rank and at every start.
+MAX_SCAN_BYTES_LOCAL = 2**30
+MAX_SCAN_BYTES_REMOTE = 256 * 2**20
+
+
+def open_catalog(
+    source: Source | Files | Catalog, *, version: int | None = None, storage_options: Mapping[str, Any] | None = None
+) -> Catalog:
+    """Pin `source`: a dataset's folder; a file, folder, glob, brace pattern or list of shards; or `Files`."""
+    if isinstance(source, Catalog):  # shardstream.compat opens its own, with text indexes from anywhere
+        return source
+    if version is not None and (isinstance(version, bool) or not isinstance(version, int) or version < 0):
+        raise UsageError(f"version={version!r} is not a version. Versions are whole numbers that count from 1.")
+    if not isinstance(source, (str, os.PathLike, Sequence)) or isinstance(source, bytes):
+        return _open_loose(source, version, storage_options)
+    if not isinstance(source, (str, os.PathLike)) and len(source) == 1 and isinstance(source[0], (str, os.PathLike)):
+        return open_catalog(source[0], version=version, storage_options=storage_options)
+    if isinstance(source, (str, os.PathLike)):
+        home = Store(source, storage_options)
+        if version is None:
+            version = published_version(home)
+        if version:
+            return open_published(home, version)
+    elif version:
+        raise UsageError("a list of shards has no versions. Leave out `version`, or name a dataset's folder.")
+    else:
+        _refuse_listed_datasets(source, storage_options)
+    return _open_in_place(source, storage_options)
+
+
+def published_version(home: Store) -> int:
+    """The newest version in `home`, or 0 if it is no dataset. Raises if it holds only an unfinished build."""
+    try:
+        if not (version := latest_version(home)):
+            refuse_unfinished(home)
+    except AccessError:
+        # A signed URL, or a right to read one object, covers no other name. A folder's refusal is a real one.
+        if not SHARD_NAME.search(home.url.rpartition("/")[2]):
+            raise
+        return 0
+    return version
+
+
+def open_published(home: Store, version: int) -> Catalog:
+    return catalog_of(home, read_manifest(home, version))
+
+
+def catalog_of(home: Store, manifest: Manifest) -> Catalog:
+    return Catalog(manifest, home if manifest.root is None else Store(manifest.root, home.options), home)
+
+
+def _refuse_listed_datasets(source: Sequence[Any], options: Mapping[str, Any] | None) -> None:
+    if odd := [item for item in source if not isinstance(item, (str, os.PathLike))]:
+        raise UsageError(
+            f"a list of shards holds paths and URLs, not a {type(odd[0]).__name__}. Join sources with Mix."
+        )
+    homes = [Store(item, options) for item in source if not SHARD_NAME.search(os.path.basename(item))]
+    for home, published in zip(homes, map_files(homes[0], has_manifest, homes) if homes else (), strict=True):
+        if published:
+            refuse_dataset_among(source, home.url)
+
+
+def _open_loose(source: object, version: int | None, options: Mapping[str, Any] | None) -> Catalog:
+    from shardstream.formats.files import Files, open_files
+
+    if not isinstance(source, Files):
+        raise UsageError(
+            f"a {type(source).__name__} is not a source. Give a path or URL, a glob, a list of shards, or Files(...)."
+        )
+    if version:
+        raise UsageError("Files(...) has no versions. Save its listing with `shardstream index`, and open that.")
+    return open_files(source, options)
+
+
+def _open_in_place(source: Source, options: Mapping[str, Any] | None) -> Catalog:
+    store, entries, name = find_shards(source, options)
+    if name == "tfrecord":
+        _refuse_long_scan(source, store, entries)
+    shard_format = get_format(name)
+    described = map_files(store, lambda entry: shard_format.describe(store, entry, thorough=False), entries)
+    manifest = Manifest.of(name, shard_format.merge(described), [found.shard for found in described], version=0)
+    held = {path: data for found in described for path, data in found.files.items()}
+    return Catalog(manifest, store, store, held)
+
+
+def _refuse_long_scan(source: Source, store: Store, entries: Sequence[Entry]) -> None:
+    from shardstream.formats.tfrecord import has_text_index
+
+    limit = MAX_SCAN_BYTES_LOCAL if store.is_local else MAX_SCAN_BYTES_REMOTE
+    if sum(entry.size for entry in entries) <= limit:
+        return
+    indexed = map_files(store, lambda entry: has_text_index(store, entry), entries)
+    unindexed = [entry.size for entry, has_index in zip(entries, indexed, strict=True) if not has_index]
+    if sum(unindexed) <= limit:
+        return
+    parts = [source] if isinstance(source, (str, os.PathLike)) else source
+    words = [name_source(part) for part in parts]
+    whole_folder = words == [store.url] or (store.is_local and len(words) == 1 and os.path.isdir(words[0]))
+    command = shlex.join(["shardstream", "index", *words, *([] if whole_folder else ["--out", "shardstream-index"])])
+    then = "If you cannot write there, add --out FOLDER and open that." if whole_folder else "Then open that folder."
+    raise DataError(
+        f"{name_source(source)}: {len(unindexed)} TFRecord files ({sum(unindexed) / 1e6:,.0f} MB) have no index, and "
+        f"that is too much to scan at every start. Index them once, which leaves them untouched:\n  {command}\n{then}"
+    )

@@ -1,0 +1,1 @@
+"""The library side of the `inspect`, `verify`, `index` and `bench` commands."""

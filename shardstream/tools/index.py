@@ -1,0 +1,234 @@
+"""`shardstream index`: publish a manifest and indexes for files that are already there, and never touch those."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from shardstream.building.commit import Content, clean_up, newest_manifest, publish, published_builds
+from shardstream.building.documents import at_once
+from shardstream.building.driver import BuildResult, Driver, Progress
+from shardstream.building.engines import Placement
+from shardstream.building.jobs import Task, TaskProgress
+from shardstream.building.plan import INDEX_KEY, WORK, BuildId, BuildPlan, PlanPages, TaskList
+from shardstream.building.receipts import Receipt, ReceiptStore, new_attempt
+from shardstream.building.resuming import BuildRequest, check_no_foreign_files, check_writable
+from shardstream.building.sizing import MANY_TASKS, MAX_TASKS, MB, cut
+from shardstream.datasets.finding import Source, find_shards, name_source
+from shardstream.errors import BuildError, DamagedError, DataError, UsageError
+from shardstream.formats import Description, WriteOptions, get_format
+from shardstream.formats.catalog import Catalog
+from shardstream.formats.files import SCHEMA, describe_files
+from shardstream.manifest import Manifest, Shard, digest
+from shardstream.storage import Entry, Store, expand, expand_lazily
+
+FILE_WEIGHT = 2**16  # what opening a file costs, in bytes
+LIGHT_BYTES = 64 * MB
+
+
+def index(
+    source: Source,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    text_index: bool = False,
+    files: bool = False,
+    workers: int | None = None,
+    engine: str = "local",
+    address: str | None = None,
+    task_index: int | None = None,
+    task_count: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Callable[[Progress], None] | None = None,
+) -> BuildResult:
+    """Index shards, or with `files` save a listing of loose objects, in `out` or else in the source's own folder."""
+    placement = Placement.checked(engine, workers, address, task_index, task_count)
+    if files and text_index:
+        raise UsageError("--text-index is for TFRecord shards. Leave it out with --files.")
+    data = expand_lazily(source, storage_options)[0]
+    home = data if out is None else Store(out, storage_options)
+    if home.is_web:
+        raise UsageError(f"{home.url} is read-only. Name a folder for the index with --out.")
+    check_writable(home)
+    run = _IndexRun(source, storage_options, data, home, newest_manifest(home), text_index, files)
+    run.check_home()
+    return run.save_listing() if files else run.index_shards(placement, progress or (lambda _: None))
+
+
+@dataclass
+class _IndexRun:
+    source: Source
+    options: Mapping[str, Any] | None
+    data: Store
+    home: Store
+    base: Manifest | None
+    text_index: bool
+    files: bool
+
+    @property
+    def root(self) -> str | None:
+        return None if self.home.url == self.data.url else self.data.url
+
+    @property
+    def built(self) -> bool:
+        """Whether shardstream wrote these shards. Their list and schema then stand, and only indexes are made."""
+        return self.base is not None and not (self.base.history and self.base.history[0].get("kind") == "index")
+
+    def check_home(self) -> None:
+        home, base = self.home, self.base
+        if base and (base.root != self.root or (base.format == "files") != self.files):
+            held = f"an index of {base.root}" if base.root else f"a dataset of {base.format}"
+            raise BuildError(f"{home.url} already holds {held}. It is untouched. Name another folder with --out.")
+        if self.root and base is None:
+            check_no_foreign_files(home)
+        if base is None and not all(path.startswith(f"{WORK}/{INDEX_KEY}-") for path, *_ in home.walk(WORK)):
+            raise BuildError(f"{home.url} holds an unfinished build. Run its `shardstream build` command again.")
+        whole = isinstance(self.source, str | os.PathLike) and Store(self.source, self.options).url == home.url
+        if not self.root and not whole and not self._is_all_of_home():
+            raise UsageError(
+                f"{name_source(self.source)} is only part of {home.url}, and an index there would stand for the whole "
+                "folder. Name another folder for it with --out."
+            )
+
+    def _is_all_of_home(self) -> bool:
+        named = self._listing(self.source)
+        try:
+            return named == self._listing(self.home.url)
+        except (DataError, UsageError):  # the rest of the folder is no dataset
+            return False
+
+    def _listing(self, source: Source) -> list[Entry]:
+        return expand(source, self.options)[1] if self.files else find_shards(source, self.options)[1]
+
+    @cached_property
+    def broken(self) -> set[str]:
+        """The published shards whose index file is missing or damaged."""
+        if self.base is None:
+            return set()
+        catalog = Catalog(self.base, self.data, self.home)
+
+        def intact(shard: Shard) -> bool:
+            try:
+                return shard.index is None or catalog.read_index(shard) is not None
+            except DataError:
+                return False
+
+        shards = list(self.base.shards())
+        return {shard.path for shard, ok in zip(shards, at_once(self.home, intact, shards), strict=True) if not ok}
+
+    def save_listing(self) -> BuildResult:
+        """Listing is all the work, so there are no tasks."""
+        described = describe_files(*expand_lazily(self.source, self.options))
+        shards = [description.shard for description in described]
+        if self.base and self.base.fingerprint == Manifest.of("files", SCHEMA, shards).fingerprint and not self.broken:
+            return BuildResult.of(self.home, "unchanged", self.base, None)
+        at_once(self.home, lambda description: _store_files(self.home, description), described)
+        after = max((id.generation for id in published_builds(self.base, INDEX_KEY)), default=0)
+        id, settings = BuildId.new(INDEX_KEY, after + 1), {"source": name_source(self.source), "files": True}
+        facts = {"records": sum(shard.records for shard in shards), "shards": len(shards), "settings": settings}
+        content: Content = ("files", SCHEMA, shards, self.root)
+        manifest = publish(self.home, id, after, lambda _: content, kind="index", **facts)
+        return BuildResult.of(self.home, "published", manifest, id)
+
+    def index_shards(self, placement: Placement, progress: Callable[[Progress], None]) -> BuildResult:
+        settings = {"source": self.data.url} | ({"text_index": True} if self.text_index else {})
+        request = BuildRequest(self.home, INDEX_KEY, settings, self._task_list, one_of_many=placement.share[1] > 1)
+        progress(Progress("planning"))
+        if self.base and not self.broken:
+            id, entry = next(reversed(published_builds(self.base, INDEX_KEY).items()), (None, {}))
+            enough = not self.text_index or entry.get("settings", {}).get("text_index")
+            if enough and (self.built or entry.get("input") == request.task_list.fingerprint):
+                if id:
+                    clean_up(self.home, id, self.base)
+                return BuildResult.of(self.home, "unchanged", self.base, id)
+        plan = request.plan(self.base)
+        engine = placement.start(
+            IndexJob(self.data, self.home, plan), plain=True, light=sum(plan.weights) < LIGHT_BYTES
+        )
+        driver = Driver(self.home, plan, engine, placement.share, progress)
+        manifest = driver.finish("indexing", lambda receipts: self._commit(plan, receipts))
+        if manifest is None:
+            return BuildResult.unfinished(self.home, plan)
+        clean_up(self.home, plan.id, manifest)
+        return BuildResult.of(self.home, "published", manifest, plan.id)
+
+    def _task_list(self) -> TaskList:
+        if self.base and self.built:
+            shards = [shard for shard in self.base.shards() if self.text_index or shard.path in self.broken]
+            entries, format = [Entry(shard.path, shard.bytes) for shard in shards], self.base.format
+        else:
+            _, entries, format = find_shards(self.source, self.options)
+        if self.text_index:
+            get_format(format).check_options(WriteOptions(text_index=True))
+        weights = [entry.size + FILE_WEIGHT for entry in entries]
+        count = min(max(MANY_TASKS, sum(weights) // (256 * MB)), MAX_TASKS)
+        tasks = cut(entries, weights, count)
+        weights = [sum(entry.size + FILE_WEIGHT for entry in task) for task in tasks]
+        return TaskList({"format": format}, digest(ascii([tuple(entry) for entry in entries]).encode()), tasks, weights)
+
+    def _commit(self, plan: BuildPlan, receipts: Sequence[Receipt]) -> Manifest:
+        format = plan.source["format"]
+        described = [
+            Description(shard, findings=findings)
+            for receipt in receipts
+            for shard, findings in zip(receipt.shards, receipt.findings, strict=True)
+        ]
+        shards = [description.shard for description in described]
+
+        def content(base: Manifest | None) -> Content:
+            if base and self.built:
+                return format, base.schema, self._mended(base, shards), None
+            return format, get_format(format).merge(described), shards, self.root
+
+        facts = {"settings": plan.settings, "input": plan.fingerprint, "tasks": len(receipts), "shards": len(shards)}
+        records = sum(shard.records for shard in shards)
+        return publish(self.home, plan.id, plan.after, content, kind="index", records=records, **facts)
+
+    def _mended(self, base: Manifest, shards: Sequence[Shard]) -> list[Shard]:
+        fresh = {shard.path: shard for shard in shards}
+        for old in base.shards():
+            if old.path in fresh and fresh[old.path].checksum != old.checksum:
+                raise DamagedError(f"{self.data.locate(old.path)} has changed since it was built. Restore it.")
+        return [fresh.get(old.path, old) if old.path in self.broken else old for old in base.shards()]
+
+
+def _store_files(home: Store, description: Description) -> None:
+    """Every attempt writes the same bytes, so replacing a file is safe, and mends a damaged one."""
+    for path, content in description.files.items():
+        with home.write(path) as sink:
+            sink.write(content)
+
+
+class IndexJob:
+    def __init__(self, data: Store, home: Store, plan: BuildPlan) -> None:
+        self._data, self._home, self._plan = data, home, plan
+        self._pages = PlanPages(home, plan)
+
+    def pickled(self, *, other_machines: bool) -> bytes:
+        return pickle.dumps(self)
+
+    def describe(self, task: Task) -> str:
+        return self._pages.describe(task.number)
+
+    def close(self) -> None:
+        """Nothing is held between tasks."""
+
+    def run(self, task: Task, report: Callable[[TaskProgress], None]) -> Receipt:
+        format, text_index = get_format(self._plan.source["format"]), bool(self._plan.settings.get("text_index"))
+        shards, findings, done, records = [], [], 0, 0
+        for entry in (Entry(*piece) for piece in self._pages.pieces(task.number)):
+            description = format.describe(self._data, entry, thorough=True, text_index=text_index)
+            now = self._data.stat(entry.path)
+            if now is None or now.size != entry.size or (entry.stamp and now.stamp and now.stamp != entry.stamp):
+                raise DataError(f"{self._data.locate(entry.path)} changed while it was being indexed. Run this again.")
+            _store_files(self._home, description)
+            shards.append(description.shard)
+            findings.append(description.findings)
+            done, records = done + entry.size + FILE_WEIGHT, records + description.shard.records
+            report(TaskProgress(done / task.weight, records))
+        return ReceiptStore(self._home, self._plan.id).submit(
+            Receipt(task.name, new_attempt(), shards, findings=findings)
+        )

@@ -1,0 +1,183 @@
+"""What will be slow or mix badly, and the command that fixes it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardstream.datasets.finding import name_source
+from shardstream.formats.catalog import Catalog
+from shardstream.formats.tfrecord.layout import RECORD_COLUMN, is_mixed, mixed_text
+from shardstream.order.runs import BLOCKS_A_WINDOW
+from shardstream.order.settings import OrderSettings, Shuffle, record_bytes
+from shardstream.tools.inspection.cost import is_compressed
+from shardstream.tools.inspection.dryrun import DryRun
+from shardstream.tools.inspection.records import is_opaque
+from shardstream.tools.inspection.statistics import Statistics
+
+MB = 2**20
+TINY_SHARD_BYTES = 4 * MB
+MANY_SHARDS = 32
+FEW_BLOCKS = BLOCKS_A_WINDOW // 4  # a window of fewer mixes sorted data about half as well as a full shuffle
+WASTEFUL_READS = 1.5  # times the dataset's size, in one epoch
+MANY_DROPPED = 0.05
+
+
+@dataclass(frozen=True)
+class Advice:
+    topic: str
+    text: str
+    command: str | None = None
+
+
+class Adviser:
+    """`sources` are the words that named the data, which the commands repeat."""
+
+    def __init__(self, sources: Sequence[str], catalog: Catalog, dry_run: DryRun | None) -> None:
+        self._sources = [name_source(source) for source in sources]
+        self._catalog, self._manifest, self._run = catalog, catalog.manifest, dry_run
+        shuffle = Shuffle(dry_run.buffer_bytes) if dry_run and dry_run.shuffle else Shuffle()
+        self._settings = OrderSettings(shuffle)
+        segments = self._manifest.segments
+        weights, strides = record_bytes(segments), np.minimum(segments[:, 1], segments[:, 0])
+        self._unit_bytes = np.where(strides > 1, strides * weights, 0)  # one large record cannot be cut anyway
+        self._one_window = (segments[:, 0] * weights).sum() <= self._settings.window_bytes
+
+    def advise(self, statistics: Mapping[str, Statistics]) -> list[Advice]:
+        grouped = [name for name, found in statistics.items() if found.grouped]
+        return [*self._reading(), *self._opening(), *self._mixing(grouped), *self._splitting()]
+
+    def _rebuild(self, *flags: str) -> str | None:
+        if is_opaque(self._manifest) or any(map(is_mixed, self._manifest.schema)):
+            return None
+        format = [] if self._manifest.format == "files" else ["--format", self._manifest.format]
+        source = [self._catalog.data.url] if self._manifest.format == "files" else self._sources
+        return shlex.join(["shardstream", "build", *source, "NEW_FOLDER", *format, *flags])
+
+    def _reading(self) -> Iterator[Advice]:
+        manifest = self._manifest
+        if is_opaque(manifest):
+            yield Advice(
+                "not-examples",
+                "The records are not tf.train.Example or SequenceExample messages, so they have no columns. Read them "
+                f"as bytes with columns={{'{RECORD_COLUMN.name}': 'byte'}}, and parse them in the transform.",
+            )
+        for column in filter(is_mixed, manifest.schema):
+            yield Advice("mixed-kinds", f"The {mixed_text(column)}")
+        if manifest.format == "tfrecord" and (count := sum(map(is_compressed, manifest.entries))):
+            yield Advice(
+                "compressed",
+                f"{_some(count, len(manifest.entries))} compressed whole, and cannot be entered in the middle. Workers "
+                "that share one each inflate it from its start, as does a resumed run. Write the records uncompressed.",
+                self._rebuild(),
+            )
+        if manifest.format == "parquet" and self._unit_bytes.max(initial=0) > self._settings.unit_limit_bytes:
+            yield Advice(
+                "large-row-groups",
+                f"Row groups decode to as much as {self._unit_bytes.max() / MB:,.1f} MB, too much to hold. They are "
+                "read front to back: workers that share one each fetch it from its start, and few mix at a time. "
+                "Write small row groups.",
+                self._rebuild(),
+            )
+        if manifest.format == "files" and manifest.bytes < manifest.records * MB // 4:
+            yield Advice(
+                "small-objects",
+                "Each record is a small object, and costs a request in every epoch. Pack them into shards.",
+                self._rebuild(),
+            )
+
+    def _opening(self) -> Iterator[Advice]:
+        manifest = self._manifest
+        sizes = [entry["bytes"] for entry in manifest.entries]
+        if manifest.format != "files" and len(sizes) >= MANY_SHARDS and np.median(sizes) < TINY_SHARD_BYTES:
+            yield Advice(
+                "tiny-shards",
+                f"Half of the {len(sizes):,} shards take {np.median(sizes) / 1024:,.1f} KB or less, and opening one "
+                "costs each worker a request or two. Write larger shards.",
+                self._rebuild("--shard-size", "256MB"),
+            )
+        if not manifest.version:
+            cost = {
+                "tfrecord": "scans the shards, or their text indexes,",
+                "parquet": "reads every footer",
+                "files": "lists the files",
+            }[manifest.format]
+            only = self._sources[0] if len(self._sources) == 1 else ""
+            in_place = manifest.format != "files" and (
+                only.rstrip("/") == self._catalog.data.url or os.path.isdir(only)
+            )
+            flags = ["--files"] * (manifest.format == "files") + ["--out", "NEW_FOLDER"] * (not in_place)
+            yield Advice(
+                "no-manifest",
+                f"There is no manifest, so every rank {cost} at every start. Index them once, which leaves them "
+                f"untouched{'' if in_place else ', and open the new folder'}.",
+                shlex.join(["shardstream", "index", *self._sources, *flags]),
+            )
+
+    def _mixing(self, grouped: Sequence[str]) -> Iterator[Advice]:
+        run, window = self._run, self._settings.window_bytes
+        if run and run.shuffle and run.records:
+            blocks = run.blocks_a_window
+            thin = blocks < FEW_BLOCKS and run.records > FEW_BLOCKS * run.lanes
+        else:
+            unit = np.average(self._unit_bytes, weights=self._manifest.segments[:, 0]) if self._manifest.records else 0
+            blocks = int(window // min(max(unit, 1), self._settings.unit_limit_bytes))
+            thin = blocks < FEW_BLOCKS and not self._one_window
+        few = f"a shuffle's window holds only about {blocks:,} block{'s' * (blocks != 1)}"
+        if grouped and (thin or not (run and run.shuffle)):
+            names = ", ".join(map(repr, grouped[:3]))
+            effect = (
+                f", and {few}, so each batch will hold few of its values. Shuffle them once as they are written."
+                if thin
+                else ". Train with shuffle=True, and check in a dry run that a window holds a few hundred blocks; or "
+                "rewrite them shuffled."
+            )
+            text = f"The records are grouped by {names}{effect}"
+            yield Advice("sorted-few-blocks" if thin else "sorted", text, self._rebuild("--shuffle"))
+        elif thin and not self._one_window and not self._built_shuffled():
+            larger = "" if run and run.shuffle and run.windows_a_lane <= 1 else ", or raise Shuffle(buffer_bytes=...)"
+            yield Advice(
+                "few-blocks",
+                f"Here {few}, where {BLOCKS_A_WINDOW} mix well, so records that lie together will share batches. "
+                f"Rewrite the records shuffled and in small blocks{larger}.",
+                self._rebuild("--shuffle"),
+            )
+
+    def _built_shuffled(self) -> bool:
+        settings = [entry.get("settings") if isinstance(entry, dict) else None for entry in self._manifest.history]
+        return len(settings) == 1 and isinstance(settings[0], dict) and bool(settings[0].get("shuffle"))
+
+    def _splitting(self) -> Iterator[Advice]:
+        run = self._run
+        if run is None or run.resumed:
+            return
+        if run.min_steps != run.steps:
+            yield Advice(
+                "uneven-steps",
+                "Some ranks take one step more than others, so a collective in every step would hang. Keep even=False "
+                "for evaluation that reduces once, after the loop.",
+            )
+        if run.dropped > MANY_DROPPED * self._manifest.records:
+            same = "" if run.shuffle else ", the same ones in every epoch"
+            yield Advice(
+                "many-dropped",
+                f"drop_last leaves out {run.dropped / self._manifest.records:.0%} of the records{same}. Lower the "
+                "batch size, or keep the last batch.",
+            )
+        if run.bytes > max(WASTEFUL_READS * self._manifest.bytes, 64 * MB):
+            yield Advice(
+                "repeated-reads",
+                f"An epoch fetches {run.bytes / self._manifest.bytes:,.1f} times the data, because workers share "
+                "blocks. Use fewer workers, or write smaller blocks.",
+                self._rebuild(),
+            )
+
+
+def _some(count: int, total: int) -> str:
+    if count == total:
+        return "The shard is" if total == 1 else "The shards are"
+    return f"{count:,} of the {total:,} shards {'is' if count == 1 else 'are'}"

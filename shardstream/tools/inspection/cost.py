@@ -1,0 +1,131 @@
+"""What one consumer's blocks cost at the store, worked out from the manifest as each format's reader would spend it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from shardstream.formats import Block
+from shardstream.formats.catalog import Catalog
+from shardstream.order.arrays import bounds, interval_of
+
+_INFLATED_PIECE_BYTES = 2 * 2**20  # a compressed TFRecord file is fetched this much at a time
+_STREAMED_GROUP_BYTES = 8 * 2**20  # and a streamed row group this much, over all its columns
+_CACHED_SHARDS = 256  # past this, a consumer may have to fetch an index or footer again
+_INDEX_BYTES = 200
+_INDEX_BYTES_A_UNIT = 5  # TFRecord
+_INDEX_BYTES_A_CHUNK, _INDEX_BYTES_A_GROUP = 20, 15  # Parquet
+_INDEX_BYTES_AN_OBJECT = 8  # loose files
+
+
+class CostModel:
+    """The manifest, arranged for pricing blocks."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog, self.manifest = catalog, catalog.manifest
+        self._segments = self.manifest.segments
+        self._edges = bounds(self._segments[:, 0])
+        self._sizes = bounds(self._segments[:, 2])
+        starts = self.manifest.starts
+        bodies = [entry["bytes"] - entry.get("details", {}).get("footer", 0) for entry in self.manifest.entries]
+        self._packing = np.array(bodies) / np.maximum(1, self.memory(starts[:-1], starts[1:]))
+
+    def memory(self, firsts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The decoded bytes of these ranges of ids, if each segment's records were of one size."""
+        return self._before(stops) - self._before(firsts)
+
+    def _before(self, ids: np.ndarray) -> np.ndarray:
+        own = np.minimum(interval_of(self._edges, ids), len(self._segments) - 1)
+        return np.asarray(
+            self._sizes[own] + (ids - self._edges[own]) * (self._segments[own, 2] / self._segments[own, 0])
+        )
+
+    def stored(self, firsts: np.ndarray, stops: np.ndarray) -> np.ndarray:
+        """The bytes that these ranges of ids take in their shards."""
+        return np.asarray(self.memory(firsts, stops) * self._packing[interval_of(self.manifest.starts, firsts)])
+
+    def ranges(self, blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray]:
+        shards, starts, stops, _ = np.array(blocks, np.int64).T
+        return self.manifest.starts[shards] + starts, self.manifest.starts[shards] + stops
+
+    def unit(self, id: int) -> tuple[int, int]:
+        """The range of ids of the unit that holds `id`."""
+        segment = int(interval_of(self._edges, id))
+        stride = int(self._segments[segment, 1])
+        first = int(id - (id - self._edges[segment]) % stride)
+        return first, min(first + stride, int(self._edges[segment + 1]))
+
+    def opening(self, number: int) -> tuple[int, float]:
+        """The requests and bytes that a consumer spends before it reads from a shard."""
+        shard, format = self.manifest.shard(number), self.manifest.format
+        requests, size = 0, 0
+        if format == "parquet":  # the footer and, with no index, the object's stamp
+            requests, size = 1 + (not shard.index), shard.details.get("footer", 0)
+        if shard.index and shard.index_path not in self.catalog.held:
+            units = sum(-(-segment.records // segment.stride) for segment in shard.segments)
+            a_group = _INDEX_BYTES_A_GROUP + _INDEX_BYTES_A_CHUNK * len(self.manifest.schema)
+            each = {"tfrecord": _INDEX_BYTES_A_UNIT, "parquet": a_group}
+            requests, size = requests + 1, size + _INDEX_BYTES + units * each.get(format, _INDEX_BYTES_AN_OBJECT)
+        return requests, size
+
+
+class LaneCost:
+    """The running bill of one lane."""
+
+    def __init__(self, model: CostModel) -> None:
+        self._model = model
+        self._reading, self._opening = np.zeros(2), np.zeros(2)  # requests and bytes
+        self.exact = True  # of the requests. Bytes are never known exactly: the manifest holds no offsets
+        self._opened: set[int] = set()
+        self._cursors: dict[int, int] = {}  # how far each unit that is read front to back has got
+
+    def add(self, blocks: Sequence[Block], records: int) -> None:
+        """One window, of which `records` are wanted."""
+        manifest = self._model.manifest
+        shards = {block.shard for block in blocks}
+        for shard in shards - self._opened:
+            self._opening += self._model.opening(shard)
+        self._opened |= shards
+        self.exact &= len(self._opened) <= _CACHED_SHARDS
+        if manifest.format == "parquet":  # a shard with no checksums of ours is checked for changes after each window
+            self._spend(sum(not manifest.entries[shard].get("index") for shard in shards), 0)
+        firsts, stops = self._model.ranges(blocks)
+        sizes = self._model.stored(firsts, stops)
+        if manifest.format == "files":
+            self._spend(records, float(sizes.sum() * records / (stops - firsts).sum()))
+            return
+        for block, first, stop, size in zip(blocks, firsts.tolist(), stops.tolist(), sizes.tolist(), strict=True):
+            if block.streamed or (manifest.format == "tfrecord" and is_compressed(manifest.entries[block.shard])):
+                self._stream(first, stop)
+            else:
+                self._spend(1, size)
+
+    def total(self, scale: float) -> np.ndarray:
+        """The requests and bytes of a lane that is `scale` times as long as what was added."""
+        shards = len(self._model.manifest.entries)
+        most = shards / len(self._opened) if shards <= _CACHED_SHARDS else scale  # a cached shard is opened once
+        return self._reading * scale + self._opening * min(scale, most)
+
+    def _spend(self, requests: float, size: float) -> None:
+        self._reading += (requests, size)
+
+    def _stream(self, first: int, stop: int) -> None:
+        model, (unit, unit_stop) = self._model, self._model.unit(first)
+        reached = self._cursors.get(unit, stop)
+        start = reached if reached <= first else unit
+        self._cursors[unit], self.exact = stop, False
+        columns, piece = 1, _INFLATED_PIECE_BYTES
+        if model.manifest.format == "parquet":
+            columns = max(1, len(model.manifest.schema))
+            piece = _STREAMED_GROUP_BYTES // max(columns, 4)
+        before, after, whole = model.stored(np.full(3, unit), np.array([start, stop, unit_stop])).tolist()
+        pieces = [math.ceil(size / piece) for size in (before, after)]
+        fetched = [min(count * piece, whole) for count in pieces]
+        self._spend(pieces[1] - pieces[0] + (columns - 1) * (start == unit), fetched[1] - fetched[0])
+
+
+def is_compressed(entry: Mapping[str, Any]) -> bool:
+    return bool(entry.get("details", {}).get("compression"))

@@ -1,0 +1,139 @@
+"""What an epoch will do, from the manifest alone: the real order and block finder run, and nothing is fetched."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from statistics import median_low
+
+import numpy as np
+
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import RECORD_OVERHEAD_BYTES, Position, record_bytes
+from shardstream.reading.blocks import BlockFinder
+from shardstream.reading.lane import CHUNK_BYTES
+from shardstream.reading.stream import Stream
+from shardstream.tools.inspection.cost import CostModel, LaneCost
+
+# Past these, only the start of a few lanes is played through, and the totals are scaled up.
+MAX_PLAYED_RECORDS = 2**24
+MAX_PLAYED_WINDOWS = 1024
+SAMPLED_LANES = 8
+_QUEUED_CHUNKS = 4
+
+
+@dataclass(frozen=True)
+class DryRun:
+    """The figures cover all ranks, from the position to the end of its epoch, unless their names say otherwise."""
+
+    world_size: int
+    workers: int
+    batch_size: int
+    shuffle: bool
+    buffer_bytes: int
+    seed: int
+    drop_last: bool
+    even: bool
+    epoch: int
+    resumed: bool
+    steps: int  # of the longest rank
+    min_steps: int  # of the shortest, which differs only if the ranks are not even
+    last_batch: int  # the records in rank 0's
+    records: int  # pads included
+    dropped: int
+    padded: int
+    bytes: int
+    requests: int
+    memory_bytes: int  # of one worker, at its peak
+    blocks_a_window: int  # the median
+    windows_a_lane: int
+    lanes: int  # those that yield a record
+    played_lanes: int
+    played_share: float  # of the records
+    estimates: Sequence[str]  # the fields that are not exact
+
+
+@dataclass
+class _SimulatedLane:
+    """What playing one lane showed."""
+
+    lane: int
+    traffic: LaneCost
+    records: int = 0
+    blocks: list[int] = field(default_factory=list)  # of each window
+    memory: list[float] = field(default_factory=list)
+
+
+def dry_run(stream: Stream, position: Position) -> DryRun:
+    plan, settings = stream.plan(position), stream.settings
+    deal, (ranks, workers, batch_size) = plan.deal, position.topology
+    left = deal.sizes + deal.pads - deal.taken(position.steps)
+    records, lanes = int(left.sum()), np.flatnonzero(left)
+    played = _play(stream, plan, lanes, records)
+    share = sum(lane.records for lane in played) / records if records else 1.0
+    bills = sum((own.traffic.total(left[own.lane] / own.records) for own in played), np.zeros(2))
+    requests, size = (bills * (records / max(1, sum(left[own.lane] for own in played)))).tolist()
+    blocks = [count for lane in played for count in lane.blocks]
+    exact_requests = share == 1 and all(lane.traffic.exact for lane in played)
+    scaled = ["blocks_a_window", "windows_a_lane"] * (share < 1)
+    return DryRun(
+        ranks,
+        workers,
+        batch_size,
+        shuffle=settings.shuffle is not None,
+        buffer_bytes=settings.shuffle.buffer_bytes if settings.shuffle else 2 * settings.window_bytes,
+        seed=settings.seed,
+        drop_last=settings.drop_last,
+        even=settings.even,
+        epoch=position.epoch,
+        resumed=any(stage.steps for stage in position.stages),
+        steps=plan.steps_left(0),
+        min_steps=plan.steps_left(ranks - 1),
+        last_batch=(int(deal.rank_records[0]) - 1) % batch_size + 1 if records else 0,
+        records=records,
+        dropped=deal.records - int(deal.sizes.sum()),
+        padded=int(deal.pads[lanes].sum()),
+        bytes=round(size),
+        requests=round(requests),
+        memory_bytes=max((_peak_bytes(lane, batch_size) for lane in played), default=0),
+        blocks_a_window=median_low(blocks or [0]),
+        windows_a_lane=round(len(blocks) / share / max(1, len(lanes))),
+        lanes=len(lanes),
+        played_lanes=len(played),
+        played_share=share,
+        estimates=["bytes", "memory_bytes", *["requests"] * (not exact_requests), *scaled],
+    )
+
+
+def _play(stream: Stream, plan: EpochPlan, lanes: np.ndarray, records: int) -> list[_SimulatedLane]:
+    if not records:
+        return []
+    manifest = stream.catalogs[0].manifest
+    finder, model = BlockFinder(manifest, stream.settings), CostModel(stream.catalogs[0])
+    memory = int((manifest.segments[:, 0] * record_bytes(manifest.segments)).sum())
+    whole = records <= MAX_PLAYED_RECORDS and len(lanes) + memory // stream.settings.window_bytes <= MAX_PLAYED_WINDOWS
+    if not whole and len(lanes) > SAMPLED_LANES:
+        lanes = lanes[np.linspace(0, len(lanes) - 1, SAMPLED_LANES).astype(int)]
+    played = [_SimulatedLane(lane, LaneCost(model)) for lane in lanes.tolist()]
+    for own in played:
+        for read in plan.reads(*divmod(own.lane, plan.position.topology.workers)):
+            blocks, _ = finder.find(read.blocks.firsts, read.blocks.counts)
+            firsts, stops = model.ranges(blocks)
+            own.traffic.add(blocks, len(read.order) - read.pads * (len(read.order) > read.pads))
+            own.records += len(read.order)
+            own.blocks.append(len(read.blocks.counts))
+            own.memory.append(float((model.memory(firsts, stops) + (stops - firsts) * RECORD_OVERHEAD_BYTES).sum()))
+            if (
+                not whole
+                and max(own.records / MAX_PLAYED_RECORDS, len(own.blocks) / MAX_PLAYED_WINDOWS) * len(lanes) > 1
+            ):
+                break
+    return played
+
+
+def _peak_bytes(lane: _SimulatedLane, batch_size: int) -> int:
+    """Two windows, and the decoded chunks that wait."""
+    windows = max(map(sum, pairwise([0.0, *lane.memory])))
+    chunk = max(CHUNK_BYTES, batch_size * sum(lane.memory) / lane.records)
+    return round(windows + min(_QUEUED_CHUNKS * chunk, sum(lane.memory)))

@@ -1,0 +1,76 @@
+"""Records by id, each with the place where it lies."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardstream.columns.schema import Column
+from shardstream.errors import UsageError
+from shardstream.formats import get_format
+from shardstream.formats.catalog import Catalog
+from shardstream.formats.tfrecord.layout import RECORD, is_mixed
+from shardstream.manifest import Manifest
+from shardstream.order.arrays import interval_of
+from shardstream.order.settings import OrderSettings, Shuffle
+from shardstream.reading.chunks import Chunk
+from shardstream.reading.lookup import Lookup
+from shardstream.reading.stream import Stream
+
+# A small buffer makes the reader stream every large unit, so a look at the front of one does not fetch all of it.
+PEEKING = OrderSettings(Shuffle(buffer_bytes=32 * 2**20))
+
+
+@dataclass(frozen=True)
+class Record:
+    id: int
+    shard: str
+    place: int  # counted from the shard's first record
+    values: dict[str, Any]
+
+
+def is_opaque(manifest: Manifest) -> bool:
+    """Whether these are TFRecords that hold something other than Examples, and so are read as bytes."""
+    return any(column.encoding == RECORD for column in manifest.schema)
+
+
+def type_text(column: Column) -> str:
+    return "mixed" if is_mixed(column) else column.type_text
+
+
+def stream_of(catalog: Catalog, settings: OrderSettings) -> Stream:
+    manifest = catalog.manifest
+    names = [column.name for column in manifest.schema if not is_mixed(column)]
+    schema = get_format(manifest.format).select(manifest.schema, names)
+    return Stream((catalog,), (schema,), (manifest.records,), settings)
+
+
+def locate(manifest: Manifest, ids: Sequence[int] | np.ndarray) -> list[tuple[str, int]]:
+    """The shard of each record, and its place there."""
+    wanted = np.asarray(ids, np.int64)
+    shards = interval_of(manifest.starts, wanted)
+    places = wanted - manifest.starts[shards]
+    return [(manifest.entries[s]["path"], place) for s, place in zip(shards.tolist(), places.tolist(), strict=True)]
+
+
+def read_columns(catalog: Catalog, ids: Sequence[int] | np.ndarray) -> Chunk:
+    with closing(Lookup(stream_of(catalog, PEEKING))) as lookup:
+        return lookup.take(ids)
+
+
+def to_records(manifest: Manifest, chunk: Chunk) -> list[Record]:
+    found = zip(chunk.ids.tolist(), locate(manifest, chunk.ids), chunk.records(), strict=True)
+    return [Record(id, shard, place, values) for id, (shard, place), values in found]
+
+
+def read_records(catalog: Catalog, ids: Sequence[int]) -> list[Record]:
+    count = catalog.manifest.records
+    for id in ids:
+        if not 0 <= id < count:
+            known = f"Ids run from 0 to {count - 1}." if count else "It holds no records."
+            raise UsageError(f"{catalog.home.url} has no record {id}. {known}")
+    return to_records(catalog.manifest, read_columns(catalog, ids)) if ids else []

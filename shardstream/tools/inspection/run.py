@@ -1,0 +1,92 @@
+"""A training run as its flags, or its checkpoint, describe it."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardstream.errors import CheckpointError, UsageError
+from shardstream.formats.catalog import Catalog
+from shardstream.order.settings import MAX_CONSUMERS, Position, Shuffle, Topology
+from shardstream.reading.stream import Stream, make_settings
+from shardstream.runtime.arguments import whole_number
+from shardstream.tools.inspection.records import stream_of
+
+MAX_CHECKPOINT_BYTES = 2**20
+MAX_BATCH_SIZE = 2**31
+
+_SAVE = "Save it with json.dump(loader.state_dict(), file)."
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    """Each field that is None takes the checkpoint's value, or else the dataset's and loader's default."""
+
+    world_size: int | None = None
+    workers: int | None = None
+    batch_size: int | None = None
+    shuffle: bool | None = None
+    buffer_bytes: int | None = None
+    block_bytes: int | None = None
+    seed: int | None = None
+    drop_last: bool | None = None
+    even: bool | None = None
+    epoch: int | None = None
+    checkpoint: Mapping[str, Any] | None = None
+
+    def start(self, catalog: Catalog) -> tuple[Stream, Position]:
+        stream = stream_of(catalog, make_settings(**self._order()))
+        position = Position(whole_number("--epoch", self.epoch or 0))
+        if self.checkpoint is not None:
+            position = stream.checkpoints.load(self.checkpoint)
+            if self.epoch not in (None, position.epoch):
+                raise UsageError(f"the checkpoint is in epoch {position.epoch}. Leave out --epoch or --checkpoint.")
+        saved = position.topology if position.stages else Topology(1, 1, 0)
+        if self.batch_size is None and not saved.batch_size:
+            raise UsageError("a dry run needs --batch-size, the records in one rank's batch.")
+        topology = Topology(
+            whole_number("--world-size", _first(self.world_size, saved.ranks), 1),
+            max(1, whole_number("--workers", _first(self.workers, saved.workers))),
+            whole_number("--batch-size", _first(self.batch_size, saved.batch_size), 1),
+        )
+        if topology.ranks * topology.workers > MAX_CONSUMERS or topology.batch_size > MAX_BATCH_SIZE:
+            raise UsageError(
+                f"the limits are {MAX_CONSUMERS:,} for --world-size times --workers, and {MAX_BATCH_SIZE:,} for "
+                "--batch-size. Check the numbers."
+            )
+        return stream, position.on(topology)
+
+    def _order(self) -> dict[str, Any]:
+        def setting(name: str, default: Any) -> Any:
+            saved = (self.checkpoint or {}).get(name)
+            fits = type(saved) is (int if default is None else type(default))  # if not, loading it says what is wrong
+            return _first(getattr(self, name), saved if fits else default)
+
+        shuffled = setting("shuffle", False)
+        if not shuffled and (self.buffer_bytes, self.block_bytes) != (None, None):
+            raise UsageError("--buffer-bytes and --block-bytes shape the shuffle. Add --shuffle.")
+        sizes = setting("buffer_bytes", Shuffle().buffer_bytes), setting("block_bytes", None)
+        rest = {"seed": setting("seed", 0), "drop_last": setting("drop_last", False), "even": setting("even", True)}
+        return {"shuffle": shuffled and Shuffle(*sizes), **rest}
+
+
+def _first(given: Any, otherwise: Any) -> Any:
+    return otherwise if given is None else given
+
+
+def read_checkpoint(path: Path) -> dict[str, Any]:
+    try:
+        with open(path, "rb") as file:
+            data = file.read(MAX_CHECKPOINT_BYTES)
+    except OSError as error:
+        raise CheckpointError(f"{path}: the checkpoint cannot be read ({error.strerror}). Check the path.") from error
+    try:
+        state = json.loads(data)
+    except (ValueError, RecursionError):
+        state = None
+    if not isinstance(state, dict):
+        raise CheckpointError(f"{path} is not a loader's checkpoint as JSON. {_SAVE}")
+    return state

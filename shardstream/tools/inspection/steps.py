@@ -1,0 +1,61 @@
+"""The records of one training step, which is how a loss spike is traced to its data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardstream.errors import UsageError
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import Position
+from shardstream.reading.stream import Stream
+from shardstream.tools.inspection.records import locate
+
+
+@dataclass(frozen=True)
+class Draw:
+    id: int
+    shard: str
+    place: int
+    pad: bool
+
+
+@dataclass(frozen=True)
+class Batch:
+    rank: int
+    worker: int
+    records: Sequence[Draw]  # in the batch's order; none if the rank has finished
+
+
+@dataclass(frozen=True)
+class Step:
+    epoch: int
+    step: int
+    batches: Sequence[Batch]
+
+
+def name_step(stream: Stream, position: Position, step: int, rank: int | None = None) -> Step:
+    """`step` counts from `position`, where 0 is the next batch. It can reach back to the start of that stage."""
+    ranks, workers, _ = position.topology
+    if rank is not None and not 0 <= rank < ranks:
+        raise UsageError(f"there is no rank {rank}. With --world-size {ranks}, ranks run from 0 to {ranks - 1}.")
+    first, stop = -position.steps, stream.plan(position).steps_left(0)
+    if not first <= step < stop:
+        known = f"Its steps run from {first} to {stop - 1}" if first < stop else "It has no steps left"
+        raise UsageError(f"epoch {position.epoch} has no step {step}. {known}; each epoch counts its own.")
+    plan = stream.plan(position.after(step))
+    worker = plan.position.steps % workers
+    batches = [_batch(stream, plan, each, worker) for each in (range(ranks) if rank is None else [rank])]
+    return Step(position.epoch, step, batches)
+
+
+def _batch(stream: Stream, plan: EpochPlan, rank: int, worker: int) -> Batch:
+    size = plan.position.topology.batch_size
+    draws: list[Draw] = []
+    for read in plan.reads(rank, worker):
+        ids, first_pad = read.ids()[: size - len(draws)].tolist(), len(read.order) - read.pads
+        places = locate(stream.catalogs[0].manifest, ids)
+        draws += [Draw(id, *place, at >= first_pad) for at, (id, place) in enumerate(zip(ids, places, strict=True))]
+        if len(draws) == size:
+            break
+    return Batch(rank, worker, draws)

@@ -1,0 +1,220 @@
+"""Check a dataset, or shards in place, against everything that is known of them, and list all that is wrong."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Any
+
+from shardstream.datasets.finding import Source, find_shards, map_files, name_source
+from shardstream.datasets.opening import catalog_of, published_version
+from shardstream.errors import AccessError, DamagedError, DataError, NotFoundError, UsageError
+from shardstream.formats import get_format
+from shardstream.formats.catalog import Catalog
+from shardstream.formats.files import listed_entries
+from shardstream.manifest import META_DIR, Manifest, Shard, manifest_path, read_manifest
+from shardstream.storage import Entry, Store, is_junk, unfinished_name
+
+_MANIFEST = re.compile(rf"{META_DIR}/manifest-(\d{{6,9}})\.json")
+_BOOKKEEPING = (f"{META_DIR}/plans/", f"{META_DIR}/work/")
+_REMOTE_WORKERS = 16  # each holds a few tens of megabytes
+_RESTORE = "Restore it from a copy."
+
+OnProgress = Callable[[int, int], None]  # bytes of shards checked, and in all
+_Check = Callable[[], tuple[int, list[str]]]  # gives a shard's records and its damage
+
+
+@dataclass
+class VerifyReport:
+    source: str
+    quick: bool
+    format: str | None = None  # None if no manifest could be read
+    version: int = 0  # 0 for shards in place
+    shards: int = 0
+    records: int = 0
+    bytes: int = 0
+    damage: list[str] = field(default_factory=list)  # each names the place, the cause and the fix
+    strays: list[str] | None = None  # paths in no published version; None where that cannot be told
+
+    @property
+    def ok(self) -> bool:
+        """Stray files waste space, but no reader sees them, so they are not damage."""
+        return not self.damage
+
+    def to_json(self) -> dict[str, Any]:
+        return {"ok": self.ok, **asdict(self)}
+
+
+def verify(
+    source: Source,
+    *,
+    quick: bool = False,
+    workers: int | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    version: int | None = None,
+    on_progress: OnProgress | None = None,
+) -> VerifyReport:
+    """Check the shards of one version (by default the newest) and every manifest. `quick` reads no shard.
+
+    Damage goes into the report. A source that is absent, or a store that fails, raises.
+    """
+    if workers is not None and workers < 1:
+        raise UsageError(f"{workers} workers cannot verify anything. Give 1 or more.")
+    if not isinstance(source, (str, os.PathLike)) and len(source) == 1:
+        source = source[0]
+    report = VerifyReport(name_source(source), quick)
+    run = partial(_run, report, on_progress or (lambda done, total: None), workers=workers)
+    if isinstance(source, (str, os.PathLike)):
+        home = Store(source, storage_options)
+        if versions := _listed_versions(home) or range(1, published_version(home) + 1):
+            _verify_dataset(report, home, versions, version or versions[-1], run)
+            return report
+    if version:
+        raise NotFoundError(f"{report.source} has no version {version}. No dataset has been published there.")
+    try:
+        store, entries, name = find_shards(source, storage_options)
+    except DamagedError as error:
+        report.damage.append(str(error))
+        return report
+    report.format = name
+    run(store, [(entry.size, partial(_check_in_place, store, entry, name, quick)) for entry in entries])
+    return report
+
+
+def _listed_versions(home: Store) -> list[int]:
+    """Readers probe for versions, and stop at a gap. A listing shows those beyond it."""
+    try:
+        listing = () if home.is_web else home.walk(META_DIR, stem="manifest-", depth=1)
+        return sorted(int(found[1]) for entry in listing if (found := _MANIFEST.fullmatch(entry.path)))
+    except AccessError:
+        return []
+
+
+def _verify_dataset(
+    report: VerifyReport, home: Store, present: Sequence[int], version: int, run: Callable[..., None]
+) -> None:
+    if not 1 <= version <= present[-1]:
+        raise NotFoundError(f"{home.url} has no version {version}. Its newest version is {present[-1]}.")
+    chosen: Manifest | None = None
+    known: set[str] = set()
+    for before, number in zip([0, *present], present, strict=False):
+        if number > before + 1:
+            report.damage.append(f"{home.locate(manifest_path(before + 1))}: the manifest is missing. {_RESTORE}")
+        try:
+            manifest = read_manifest(home, number)
+            known.update(_paths(manifest))
+        except (DamagedError, NotFoundError) as error:
+            report.damage.append(str(error))
+        else:
+            chosen = manifest if number <= version else chosen  # an earlier version stands in for a damaged one
+    if chosen is None:
+        return
+    if not report.damage and not home.is_web:
+        # The files of a listing are named in its indexes, not in the manifest.
+        listing = home.walk(META_DIR if chosen.format == "files" else "")
+        report.strays = [entry.path for entry in listing if _is_stray(entry.path, known)]
+    report.format, report.version = chosen.format, chosen.version
+    catalog = catalog_of(home, chosen)
+    if chosen.format == "files" and report.quick:  # a page at a time: each looks at many objects at once
+        run(catalog.data, [(page.bytes, partial(_check_listed, catalog, page)) for page in chosen.shards()], workers=1)
+    else:
+        run(catalog.data, [(s.bytes, partial(_check_shard, catalog, s, report.quick)) for s in chosen.shards()])
+
+
+def _paths(manifest: Manifest) -> Iterable[str]:
+    from shardstream.formats.tfrecord.text_index import text_index_path
+
+    yield manifest_path(manifest.version)
+    for shard in manifest.shards():
+        yield from (shard.path, shard.index_path, text_index_path(shard.path))
+
+
+def _is_stray(path: str, known: set[str]) -> bool:
+    if unfinished_name(path):
+        return True
+    return path not in known and not path.startswith(_BOOKKEEPING) and (path.startswith(META_DIR) or not is_junk(path))
+
+
+def _misplaced(store: Store, what: str, listed: Entry) -> list[str]:
+    entry, place = store.stat(listed.path), store.locate(listed.path)
+    if entry is None:
+        return [f"{place}: the {what} is missing. {_RESTORE}"]
+    if entry.size != listed.size:
+        return [f"{place}: the {what} has {entry.size} bytes, and the manifest says {listed.size}. {_RESTORE}"]
+    return []
+
+
+def _check_listed(catalog: Catalog, page: Shard) -> tuple[int, list[str]]:
+    try:
+        entries = listed_entries(catalog, page)
+    except DataError as error:
+        return page.records, [str(error)]
+    found = map_files(catalog.data, partial(_misplaced, catalog.data, "object"), entries)
+    return page.records, [line for lines in found for line in lines]
+
+
+def _check_shard(catalog: Catalog, shard: Shard, quick: bool) -> tuple[int, list[str]]:
+    loose = catalog.manifest.format == "files"
+    damage = [] if loose else _misplaced(catalog.data, "shard", Entry(shard.path, shard.bytes))
+    if not quick and not damage:
+        try:
+            damage.extend(get_format(catalog.manifest.format).verify(catalog, shard))
+        except (DataError, NotFoundError) as error:
+            damage.append(str(error))
+    elif shard.index and catalog.home.stat(shard.index_path) is None:
+        damage.append(f"{catalog.home.locate(shard.index_path)}: the index is missing. {_RESTORE}")
+    return shard.records, damage
+
+
+def _check_in_place(store: Store, entry: Entry, name: str, quick: bool) -> tuple[int, list[str]]:
+    """Each file stands alone, so that one that cannot be opened does not hide the state of the others."""
+    shard_format = get_format(name)
+    if quick and name == "tfrecord":
+        return 0, []  # counting its records would mean reading them
+    try:
+        found = shard_format.describe(store, entry, thorough=False)
+        manifest = Manifest.of(name, shard_format.merge([found]), [found.shard], version=0)
+    except DataError as error:
+        return 0, [str(error)]
+    if quick:
+        return found.shard.records, []
+    return _check_shard(Catalog(manifest, store, store, found.files), found.shard, quick=False)
+
+
+def _run(
+    report: VerifyReport,
+    on_progress: OnProgress,
+    store: Store,
+    checks: Sequence[tuple[int, _Check]],
+    workers: int | None,
+) -> None:
+    """Run `checks`, each given with its bytes, and report their damage in their order."""
+    if workers is None:
+        workers = min(os.cpu_count() or 1, _REMOTE_WORKERS) if store.is_local else _REMOTE_WORKERS
+    report.shards, report.bytes = len(checks), sum(size for size, _ in checks)
+    damage: dict[int, list[str]] = {}
+    running: dict[Future[tuple[int, list[str]]], int] = {}
+    started = done = 0
+    on_progress(0, report.bytes)
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="shardstream-verify")
+    try:
+        while started < len(checks) or running:
+            while started < len(checks) and len(running) < 2 * workers:
+                running[pool.submit(checks[started][1])] = started
+                started += 1
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                number = running.pop(future)
+                records, damage[number] = future.result()
+                report.records += records
+                done += checks[number][0]
+                on_progress(done, report.bytes)
+    except BaseException:
+        store.cancel()
+        raise
+    finally:
+        pool.shutdown(cancel_futures=True)
+    report.damage += [line for number in sorted(damage) for line in damage[number]]
