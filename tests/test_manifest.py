@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 
 from shardstream import DamagedError, DataError, SchemaError, UsageError
-from shardstream.columns.schema import Column, parse_column, unify
+from shardstream.columns.joining import unify
+from shardstream.columns.schema import Column, parse_column
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import (
     Manifest,

@@ -1,10 +1,11 @@
-"""What goes wrong while converting, before and after it is known which record is to blame."""
+"""Errors for values that do not fit their column. They name no file or record: the caller adds that."""
 
 from __future__ import annotations
 
 import reprlib
 from typing import Any
 
+from shardstream.columns.schema import Column
 from shardstream.errors import SchemaError
 
 _BRIEF = reprlib.Repr()
@@ -13,14 +14,11 @@ _BRIEF.maxlevel = 2
 
 
 class ConversionError(Exception):
-    """Some value of a batch cannot be stored. The message gives the cause and the fix, but no place."""
+    """A value cannot take the type that is asked for. The message goes on from the column's name: "holds 300"."""
 
 
-class RecordError(SchemaError):
-    """One record of a batch cannot be stored. The records before `row` can."""
-
-    row: int = 0
-    reason: str = ""  # the message without the place
+def mismatch(column: Column, found: str) -> SchemaError:
+    return SchemaError(f"column {column.name!r} is {column.type_text}, but it holds {found}")
 
 
 def brief(value: Any) -> str:

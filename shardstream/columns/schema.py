@@ -1,4 +1,4 @@
-"""Column types: their text and JSON forms, their Arrow form, and how two of them join without loss.
+"""Column types: their text, JSON and Arrow forms.
 
 A column is an element type and a shape. The shape is () for a single value, and holds None for each dimension that
 varies between records. Values that are not rectangular arrays (structs, maps, jagged lists, lists with null items)
@@ -8,8 +8,8 @@ are *nested*: their element type is the whole Arrow type and their shape is ().
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -32,6 +32,7 @@ class Column:
 
     `nullable` says that the dataset holds a null in this column, not that its files would allow one. `encoding` is
     empty for a format's usual layout; "raw" stores an array of numbers as little-endian bytes; formats add their own.
+    `stored_dtype` is set only on a column that is read as another type. It is the element type that the dataset has.
     """
 
     name: str
@@ -39,18 +40,22 @@ class Column:
     shape: tuple[int | None, ...] = ()
     nullable: bool = False
     encoding: str = ""
+    stored_dtype: pa.DataType | None = None
 
     @cached_property
     def numpy(self) -> np.dtype[Any] | None:
         """The element type in NumPy, for numbers and bools; None for all else."""
-        if pa.types.is_integer(self.dtype) or pa.types.is_floating(self.dtype) or pa.types.is_boolean(self.dtype):
-            return np.dtype(dtype_text(self.dtype))
-        return None
+        return numpy_type(self.dtype)
 
     @property
     def dense(self) -> bool:
         """Whether a batch holds this column as one array or tensor, rather than as a list."""
         return self.numpy is not None and not self.nullable and None not in self.shape
+
+    @property
+    def is_bytes(self) -> bool:
+        """Whether a value is one byte string."""
+        return not self.shape and self.dtype == pa.binary()
 
     @property
     def arrow(self) -> pa.DataType:
@@ -59,6 +64,11 @@ class Column:
         for _ in self.shape:
             dtype = pa.list_(dtype)
         return dtype
+
+    @cached_property
+    def large_arrow(self) -> pa.DataType:
+        """`arrow` with 64-bit offsets, which hold any number of records. Readers give this type."""
+        return _large(self.arrow)
 
     @property
     def type_text(self) -> str:
@@ -89,6 +99,38 @@ def arrow_schema(schema: Schema) -> pa.Schema:
 
 def dtype_text(dtype: pa.DataType) -> str:
     return _NAMES.get(str(dtype), str(dtype))
+
+
+def numpy_type(dtype: pa.DataType) -> np.dtype[Any] | None:
+    numeric = pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_boolean(dtype)
+    return np.dtype(dtype_text(dtype)) if numeric else None
+
+
+def is_time(dtype: pa.DataType) -> bool:
+    """Whether this is a date, time or duration, each of which is stored as a count of its unit."""
+    return pa.types.is_temporal(dtype) and not pa.types.is_interval(dtype)
+
+
+def is_string(dtype: pa.DataType) -> bool:
+    return dtype in (pa.string(), pa.binary())
+
+
+def list_items(dtype: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]:
+    """The type inside any number of lists, and the size of each list: None where it is not fixed."""
+    if not is_list(dtype):
+        return dtype, ()
+    item, shape = list_items(dtype.value_type)
+    return item, (dtype.list_size if pa.types.is_fixed_size_list(dtype) else None, *shape)
+
+
+def _large(dtype: pa.DataType) -> pa.DataType:
+    if pa.types.is_map(dtype):
+        return pa.map_(_large(dtype.key_type), _large(dtype.item_type))
+    if pa.types.is_struct(dtype):
+        return pa.struct([(field.name, _large(field.type)) for field in dtype])
+    if is_list(dtype):
+        return pa.large_list(_large(dtype.value_type))
+    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(dtype, dtype)
 
 
 def parse_column(name: str, text: str) -> Column:
@@ -168,68 +210,3 @@ def plain_type(dtype: pa.DataType, depth: int = 0) -> pa.DataType:
     if types.is_struct(dtype):
         return pa.struct([(field.name, plain_type(field.type, depth + 1)) for field in dtype])
     return dtype
-
-
-def unify(first: Schema, second: Schema, *, ints_fit_float: Collection[str] = ()) -> Schema:
-    """The narrowest schema that holds the records of both without loss. A column that one lacks becomes nullable.
-
-    Integers join floats only in the columns `ints_fit_float`, whose integers the caller knows to be within 2**53.
-    """
-    if first == second:
-        return first
-    others = {column.name: column for column in second}
-    joined = [
-        _unify_column(column, others.pop(column.name), column.name in ints_fit_float)
-        if column.name in others
-        else replace(column, nullable=True)
-        for column in first
-    ]
-    return (*joined, *(replace(column, nullable=True) for column in others.values()))
-
-
-def _unify_column(a: Column, b: Column, ints_fit_float: bool) -> Column:
-    for known, other in ((a, b), (b, a)):
-        if pa.types.is_null(other.dtype) and not other.shape:
-            return replace(known, nullable=True)
-    nullable = a.nullable or b.nullable
-    untyped = pa.types.is_null(a.dtype) or pa.types.is_null(b.dtype)
-    if len(a.shape) == len(b.shape) and (a.encoding == b.encoding or untyped):
-        dtype = _unify_dtype(a.dtype, b.dtype, ints_fit_float)
-        if dtype is not None and (a.encoding != "raw" or a.dtype == b.dtype or untyped):
-            shape = tuple(x if x == y else None for x, y in zip(a.shape, b.shape, strict=True))
-            return Column(a.name, dtype, shape, nullable, a.encoding or b.encoding)
-    elif not a.encoding and not b.encoding and (dtype := _unify_dtype(a.arrow, b.arrow, ints_fit_float)) is not None:
-        return Column(a.name, dtype, (), nullable)
-    raise SchemaError(f"column {a.name!r} is {a.type_text} in some records and {b.type_text} in others")
-
-
-def _unify_dtype(a: pa.DataType, b: pa.DataType, ints_fit_float: bool) -> pa.DataType | None:
-    types = pa.types
-    if a == b or types.is_null(b):
-        return a
-    if types.is_null(a):
-        return b
-    if all(types.is_integer(t) or types.is_floating(t) for t in (a, b)):
-        if types.is_integer(a) != types.is_integer(b):
-            return pa.float64() if ints_fit_float else None
-        wider = pa.from_numpy_dtype(np.promote_types(dtype_text(a), dtype_text(b)))
-        return wider if types.is_integer(wider) == types.is_integer(a) else None
-    if types.is_list(a) and types.is_list(b):
-        item = _unify_dtype(a.value_type, b.value_type, ints_fit_float)
-        return None if item is None else pa.list_(item)
-    if types.is_struct(a) and types.is_struct(b):
-        fields: dict[str, pa.DataType | None] = {field.name: field.type for field in a}
-        for field in b:
-            fields[field.name] = _unify_dtype(fields.get(field.name, pa.null()), field.type, ints_fit_float)
-        return None if any(item is None for item in fields.values()) else pa.struct(list(fields.items()))
-    return None
-
-
-def pick(schema: Schema, names: Iterable[str]) -> Schema:
-    """The columns `names`, in that order."""
-    by_name = {column.name: column for column in schema}
-    wanted = list(dict.fromkeys(names))
-    if missing := [name for name in wanted if name not in by_name]:
-        known = ", ".join(map(repr, list(by_name)[:50])) + (", ..." if len(by_name) > 50 else "")
-        raise UsageError(f"the dataset has no column {missing[0]!r}. Choose from: {known}.")
-    return tuple(by_name[name] for name in wanted)

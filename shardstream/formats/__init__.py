@@ -11,18 +11,14 @@ if TYPE_CHECKING:
     import numpy as np
     import pyarrow as pa
 
+    from shardstream.columns.buffers import Columns
+    from shardstream.columns.choosing import Selection
     from shardstream.columns.schema import Schema
     from shardstream.formats.catalog import Catalog
     from shardstream.manifest import Shard
     from shardstream.runtime.memory import Allocate
     from shardstream.storage import Entry, Store
 
-# Decoded records, by column. A dense column is a writable, C-contiguous array of shape (records, *column.shape).
-# Any other is a list with an item a record: None, a NumPy scalar or array, bytes, str, or a nested Python value.
-Columns = dict[str, Any]
-
-# The `columns=` argument: names, or names with the type to read each as.
-Selection = Sequence[str] | Mapping[str, str] | None
 
 # Runs some jobs, in any order, and returns when all are done.
 RunAll = Callable[[Iterable[Callable[[], object]]], None]
@@ -56,11 +52,16 @@ class Window(Protocol):
         """`run_all` may spread the work over threads."""
 
     def take(self, start: int, stop: int) -> Columns:
-        """Decode the records `order[start:stop]`. The result shares no memory with the window. Thread-safe."""
+        """The records `order[start:stop]`, as buffers whose values have been checked. Many threads call this at once.
+
+        Only a `ByteSlices` shares memory with the window.
+        """
 
 
 class Reader(Protocol):
     """One consumer's access to a dataset, with its bounded caches of indexes and footers. It starts no thread."""
+
+    schema: Schema
 
     def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = ...) -> Window:
         """`order` (int64) counts through the blocks' records laid end to end. It may skip and repeat records.

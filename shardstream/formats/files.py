@@ -18,13 +18,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import Column, Schema, parse_column, pick
+from shardstream.columns.buffers import ByteSlices, Columns
+from shardstream.columns.choosing import Selection, choose
+from shardstream.columns.schema import Column, Schema, parse_column
 from shardstream.errors import DamagedError, DataError, UsageError
-from shardstream.formats import Block, Columns, Description, RunAll, Selection, in_turn
+from shardstream.formats import Block, Description, RunAll, in_turn
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import Manifest, Shard, digest
+from shardstream.native.kernels import OFFSET_BITS
 from shardstream.runtime.memory import Allocate, from_heap
 from shardstream.storage import Entry, Store, expand_lazily, printable
 
@@ -136,22 +139,18 @@ def _read_page(catalog: Catalog, shard: Shard) -> _ListingPage:
 
 
 def select(schema: Schema, columns: Selection) -> Schema:
-    if columns is None:
-        return schema
-    chosen = pick(schema, columns)
-    for column in chosen if isinstance(columns, Mapping) else ():
-        wanted = parse_column(column.name, columns[column.name])  # type: ignore[call-overload]
-        if (wanted.dtype, wanted.shape) != (column.dtype, ()):
-            raise UsageError(
-                f"column {column.name!r} of Files is {column.type_text}, and cannot be read as {wanted.type_text}. "
-                "Convert it in `transform`."
-            )
-    return chosen
+    """Loose objects are delivered as they are."""
+
+    def unchanged(column: Column, text: str) -> Column | None:
+        asked = parse_column(column.name, text)
+        return column if (asked.dtype, asked.shape) == (column.dtype, ()) else None
+
+    return choose(schema, columns, unchanged)
 
 
 class FilesReader:
     def __init__(self, catalog: Catalog, schema: Schema) -> None:
-        self.names = [column.name for column in schema]
+        self.schema = schema
         self.store = catalog.data
         self._catalog = catalog
         self._pages: SharedCache[_ListingPage] = SharedCache(_CACHE_BYTES, lambda page: page.weight)
@@ -177,7 +176,7 @@ class FilesWindow:
         self._starts = np.cumsum([0, *(block.stop - block.start for block in blocks)])
         self._wanted = np.zeros(self._starts[-1], bool)  # objects that the order skips are never fetched
         self._wanted[order] = True
-        self._columns = {name: np.empty(self._starts[-1], object) for name in reader.names}
+        self._columns = {column.name: np.empty(self._starts[-1], object) for column in reader.schema}
 
     def fetch(self, number: int) -> None:
         first = self._starts[number]
@@ -185,7 +184,10 @@ class FilesWindow:
         listed = self._reader.entries(self._blocks[number])
         entries = [listed[row] for row in rows.tolist()]
         for name, column in self._columns.items():
-            values = [entry.path for entry in entries] if name == "path" else self._reader.store.read_objects(entries)
+            if name == "path":  # a file's name need not be UTF-8, and then its path holds surrogates
+                values = [entry.path.encode(errors="surrogatepass") for entry in entries]
+            else:
+                values = self._reader.store.read_objects(entries)
             for row, value in zip((first + rows).tolist(), values, strict=True):
                 column[row] = value
 
@@ -194,11 +196,16 @@ class FilesWindow:
 
     def take(self, start: int, stop: int) -> Columns:
         rows = self._order[start:stop]
-        return {name: column[rows].tolist() for name, column in self._columns.items()}
+        columns: Columns = {}
+        for name, column in self._columns.items():
+            objects = tuple(column[rows].tolist())
+            lengths = np.fromiter(map(len, objects), np.int64, len(objects))
+            values = ByteSlices(objects, np.stack([np.arange(len(objects)) << OFFSET_BITS, lengths], axis=1))
+            columns[name] = values.to_arrow().view(pa.large_string()) if name == "path" else values
+        return columns
 
 
-def reader(catalog: Catalog, schema: Schema) -> FilesReader:
-    return FilesReader(catalog, schema)
+reader = FilesReader
 
 
 def listed_entries(catalog: Catalog, shard: Shard) -> list[Entry]:

@@ -1,7 +1,7 @@
 """The interface that the C codec and the portable one share, and the choice between them.
 
 A codec knows frames and protobuf, and nothing of files or column types. It reports bad data as a code and leaves the
-wording to its callers. The numbers here match those in native/codec.h.
+wording to its callers. The numbers here match those in src/codec.h.
 """
 
 from __future__ import annotations
@@ -22,14 +22,13 @@ Buffer = Any  # anything contiguous that memoryview accepts; offsets, places and
 
 
 class Kind(IntEnum):
-    """The three lists that a Feature can hold, and two more ways to deliver a bytes_list."""
+    """The three lists that a Feature can hold, and a second way to deliver a bytes_list."""
 
     NONE = 0
     BYTES = 1
     FLOATS = 2
     INTS = 3
-    TEXT = 4  # as str, or None where a value is not UTF-8
-    RAW = 5  # its one value, counted in bytes
+    RAW = 4  # its one value, counted in bytes
 
 
 class Section(IntEnum):
@@ -94,6 +93,7 @@ class Usage(NamedTuple):
 
 
 # For a slot with no width: the items or steps of each record, the items of each step, and all values. -1 is a null.
+# Byte strings are not copied: their values are a tuple of chunks, and an int64 (place, length) for each.
 Ragged = tuple[bytearray, bytearray, Any]
 
 

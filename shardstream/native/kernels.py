@@ -1,4 +1,7 @@
-"""Checksums and copies from the C extension, which are faster and release the GIL, or else their plain equals."""
+"""Checksums and copies from the C extension, which are faster and release the GIL, or else their plain equals.
+
+The copies read from a list of buffers, called chunks. A *place* is a chunk's number above an offset in that chunk.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,23 @@ import numpy as np
 from shardstream.native.codec import OFFSET_BITS
 
 
-def plain_to_bytes(views: list[memoryview], /) -> list[bytes]:
-    return [view.tobytes() for view in views]
+def plain_to_strings(chunks: tuple[Any, ...], slices: Any, text: bool, /) -> list[Any]:
+    """A bytes object, or a str, for each row (place, length) of `slices`. A length of -1 gives None."""
+    values: list[Any] = []
+    for place, length in slices.tolist():
+        chunk, offset = divmod(place, 2**OFFSET_BITS)
+        data = None if length < 0 else np.frombuffer(chunks[chunk], np.uint8, length, offset).tobytes()
+        values.append(data.decode(errors="surrogatepass") if text and data is not None else data)
+    return values
+
+
+def plain_join_slices(chunks: tuple[Any, ...], slices: Any, out: Any, /) -> None:
+    """Fill the bytes `out` with the same slices, end to end."""
+    out[:] = np.frombuffer(b"".join(filter(None, plain_to_strings(chunks, slices, False))), np.uint8)
 
 
 def plain_gather(chunks: list[memoryview], places: Any, out: Any, /) -> None:
-    """Fill the bytes `out` with a row from each place, which is a chunk's number above an offset in it."""
+    """Fill the bytes `out` with a row from each place."""
     size = len(out) // max(1, len(places))
     for number, place in enumerate(places.tolist()):
         chunk, offset = divmod(place, 2**OFFSET_BITS)
@@ -29,15 +43,16 @@ def plain_scatter(chunks: list[Any], places: Any, outs: list[Any], /) -> None:
 
 
 try:
-    from shardstream.native._native import crc32c, gather, scatter, to_bytes
+    from shardstream.native._native import crc32c, gather, join_slices, scatter, to_strings
 except ImportError:
     from crc32c import crc32c  # type: ignore[assignment]
 
-    gather, scatter, to_bytes = plain_gather, plain_scatter, plain_to_bytes  # type: ignore[assignment]
+    gather, scatter = plain_gather, plain_scatter  # type: ignore[assignment]
+    join_slices, to_strings = plain_join_slices, plain_to_strings
 
 try:
     from shardstream.native._native import crc32
 except ImportError:  # also where the CPU has no carry-less multiplication
     from zlib import crc32  # type: ignore[assignment]
 
-__all__ = ["OFFSET_BITS", "crc32", "crc32c", "gather", "scatter", "to_bytes"]
+__all__ = ["OFFSET_BITS", "crc32", "crc32c", "gather", "join_slices", "scatter", "to_strings"]

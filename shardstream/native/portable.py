@@ -138,7 +138,7 @@ def _list(feature: Any) -> tuple[Kind, list[Any]]:
 def _read(slot: Slot, feature: Any, values: list[Any], width: int = -1) -> int:
     """Append a Feature's values, and return their count."""
     kind, items = (Kind.NONE, []) if feature is None else _list(feature)
-    if items and kind != (Kind.BYTES if slot.kind in (Kind.TEXT, Kind.RAW) else slot.kind):
+    if items and kind != (Kind.BYTES if slot.kind == Kind.RAW else slot.kind):
         raise _Refused(Fault.WRONG_KIND)
     count = -1 if kind == Kind.NONE else sum(map(len, items)) if slot.kind == Kind.RAW else len(items)
     if (slot.kind == Kind.RAW and len(items) > 1) or 0 <= width != count:
@@ -149,13 +149,6 @@ def _read(slot: Slot, feature: Any, values: list[Any], width: int = -1) -> int:
     return count
 
 
-def _text(value: bytes) -> str | None:
-    try:
-        return value.decode()
-    except UnicodeDecodeError:
-        return None
-
-
 def _packed(slot: Slot, values: list[Any]) -> Any:
     if slot.kind == Kind.INTS:
         return bytearray(np.array(values, np.int64).astype(f"i{slot.item_size}").tobytes())
@@ -163,7 +156,8 @@ def _packed(slot: Slot, values: list[Any]) -> Any:
         return bytearray(np.array(values, np.float32).tobytes())
     if slot.kind == Kind.RAW:
         return bytearray().join(values)
-    return list(map(_text, values)) if slot.kind == Kind.TEXT else values
+    lengths = np.array(list(map(len, values)), np.int64)
+    return (b"".join(values),), bytearray(np.stack([lengths.cumsum() - lengths, lengths], axis=1).tobytes())
 
 
 def _collect(slot: Slot, found: Any, counts: list[int], steps: list[int], values: list[Any]) -> None:

@@ -1,43 +1,37 @@
-"""Slicing, joining and unpacking decoded columns."""
+"""Chunks: a few megabytes of records, which is what passes through the stages. Batches are cut from them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardstream.formats import Columns
+from shardstream.columns.buffers import Columns, join
 
 
 class Chunk(NamedTuple):
-    """Decoded records, in the order they are yielded."""
+    """Some records by column, in the order in which they are yielded."""
 
     columns: Columns
     ids: np.ndarray  # over all sources, as the order counts them
+    pads: int = 0  # how many records at the end are repeats that even the ranks
 
     def part(self, start: int, stop: int) -> Chunk:
-        return Chunk({name: values[start:stop] for name, values in self.columns.items()}, self.ids[start:stop])
+        columns = {name: values[start:stop] for name, values in self.columns.items()}
+        return Chunk(columns, self.ids[start:stop], self.pads and pads_in(start, stop, len(self.ids) - self.pads))
 
     def records(self) -> list[dict[str, Any]]:
+        """A dict for each record, of a chunk that has been through all stages."""
         names = list(self.columns)
         if not names:
             return [{} for _ in self.ids]
         return [dict(zip(names, row, strict=True)) for row in zip(*self.columns.values(), strict=True)]
 
 
-def join(parts: Sequence[Columns], order: np.ndarray | None = None) -> Columns:
-    """The parts end to end, and then, if `order` is given, those records of them."""
-    joined: Columns = {}
-    for name, sample in parts[0].items():
-        if isinstance(sample, np.ndarray):
-            array = np.concatenate([part[name] for part in parts])
-            joined[name] = array if order is None else array[order]
-        else:
-            items = list(chain.from_iterable(part[name] for part in parts))
-            joined[name] = items if order is None else [items[at] for at in order.tolist()]
-    return joined
+def pads_in(start: int, stop: int, first_pad: int) -> int:
+    return max(0, stop - max(start, first_pad))
 
 
 def batches(chunks: Iterable[Chunk], size: int) -> Iterator[Chunk]:
@@ -65,4 +59,5 @@ def batches_by_chunk(chunks: Iterable[Chunk], size: int) -> Iterator[list[Chunk]
 def _whole(parts: list[Chunk]) -> Chunk:
     if len(parts) == 1:
         return parts[0]
-    return Chunk(join([part.columns for part in parts]), np.concatenate([part.ids for part in parts]))
+    columns, ids, pads = zip(*parts, strict=True)
+    return Chunk(join(columns), np.concatenate(ids), sum(pads))

@@ -1,4 +1,4 @@
-"""Load the records of a visit, from whichever sources they are in, and decode any stretch of them."""
+"""Fetch the blocks of a shuffle window, from whichever sources they are in, and decode any part of it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from shardstream.formats import Block, Columns, Reader, Window, get_format
+from shardstream.columns.buffers import Columns, join
+from shardstream.formats import Block, Reader, Window, get_format
 from shardstream.order.arrays import interval_of, ranges
 from shardstream.order.plan import WindowRead
 from shardstream.order.runs import RecordRanges
 from shardstream.reading.blocks import BlockFinder
-from shardstream.reading.chunks import Chunk, join
+from shardstream.reading.chunks import Chunk, pads_in
 from shardstream.reading.stream import Stream
 from shardstream.runtime.threads import Scope, ThreadPool
 from shardstream.storage import Store
@@ -22,7 +23,7 @@ SEALING_THREADS = 2  # each may hold a copy of a column
 
 
 class LoadedWindow:
-    """A visit in memory."""
+    """The fetched blocks of one shuffle window, from which chunks are decoded."""
 
     def __init__(
         self, stream: Stream, read: WindowRead, windows: dict[int, Window], sources: np.ndarray | None
@@ -35,15 +36,11 @@ class LoadedWindow:
         self._slots = {} if sources is None else {source: np.flatnonzero(sources == source) for source in windows}
 
     def take(self, start: int, stop: int) -> Chunk:
-        ids = self._ids[start:stop].copy()
-        columns = self._decode(start, stop)
-        if self._stream.with_ids:
-            sources = interval_of(self._stream.edges, ids)
-            columns["__id__"] = ids - self._stream.edges[sources]
-            columns["__pad__"] = np.arange(start, stop) >= self._first_pad
-            if self._stream.mixed:
-                columns["__source__"] = sources.astype(np.int64)
-        return Chunk(columns, ids)
+        """Those of the records, after all the stream's stages."""
+        chunk = Chunk(self._decode(start, stop), self._ids[start:stop].copy(), pads_in(start, stop, self._first_pad))
+        for stage in self._stream.stages:
+            chunk = stage(chunk)
+        return chunk
 
     def _decode(self, start: int, stop: int) -> Columns:
         if not self._slots:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import os
 import threading
 import weakref
@@ -11,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from shardstream.columns.buffers import join
 from shardstream.order.arrays import bounds, cut, interval_of
 from shardstream.order.plan import WindowRead
 from shardstream.order.runs import RecordRanges
 from shardstream.order.settings import record_bytes
-from shardstream.reading.chunks import Chunk, join
+from shardstream.reading.chunks import Chunk
 from shardstream.reading.fetching import Fetcher
 from shardstream.reading.stream import Stream
 from shardstream.runtime.threads import Scope
@@ -36,7 +36,8 @@ class Lookup:
     def take(self, ids: Sequence[int] | np.ndarray) -> Chunk:
         """The records `ids`, of which there is at least one, in that order. Each unit is read once."""
         wanted = np.asarray(ids, np.int64)
-        distinct, firsts, back = np.unique(wanted, return_index=True, return_inverse=True)
+        by_id = np.argsort(wanted, kind="stable")
+        distinct, repeats = np.unique(wanted, return_counts=True)
         segment = interval_of(self._edges, distinct)
         table = self._segments[segment]
         units = distinct - (distinct - self._edges[segment]) % table[:, 1]
@@ -47,14 +48,11 @@ class Lookup:
         parts = []
         with lock:
             for start, stop in zip(cuts[:-1].tolist(), cuts[1:].tolist(), strict=True):
-                read = WindowRead(spans.pick(slice(start, stop)), np.arange(stop - start), 0)
-                parts.append(fetcher.load(read).take(0, stop - start).columns)
-        columns = join(parts, back)
-        repeats = np.setdiff1d(np.arange(len(wanted)), firsts).tolist()
-        for values in columns.values():
-            for at in repeats if isinstance(values, list) else ():  # a transform may change its record in place
-                values[at] = copy.deepcopy(values[at])
-        return Chunk(columns, wanted)
+                order = np.repeat(np.arange(stop - start), repeats[start:stop])  # each repeat gets values of its own
+                window = fetcher.load(WindowRead(spans.pick(slice(start, stop)), order, 0))
+                parts.append(window.take(0, len(order)).columns)
+                del window
+        return Chunk(join(parts, by_id.argsort()), wanted)
 
     def close(self) -> None:
         if own := self._by_process.pop(os.getpid(), None):

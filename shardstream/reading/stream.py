@@ -10,11 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from shardstream.columns.schema import RESERVED_NAMES, Schema, pick
+from shardstream.columns.choosing import Selection, pick
+from shardstream.columns.schema import RESERVED_NAMES, Schema
 from shardstream.datasets.mix import Mix
 from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, SchemaError, UsageError
-from shardstream.formats import Selection, get_format
+from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
 from shardstream.manifest import Manifest, digest
 from shardstream.order.arrays import bounds, interval_of
@@ -22,6 +23,7 @@ from shardstream.order.checkpoint import Checkpoints
 from shardstream.order.dealing import rank_records
 from shardstream.order.plan import EpochPlan
 from shardstream.order.settings import OrderSettings, Position, Shuffle, SourceLayout, Topology
+from shardstream.reading.stages import AddIds, Stage, ToPython
 from shardstream.runtime.arguments import whole_number
 from shardstream.runtime.memory import Arena
 
@@ -109,6 +111,12 @@ class Stream:
     def edges(self) -> np.ndarray:
         """The order's id for the first record of each source, and then the number of ids."""
         return bounds(np.array([catalog.manifest.records for catalog in self.catalogs]))
+
+    @cached_property
+    def stages(self) -> list[Stage]:
+        """What is done to each chunk that is taken from a window, in order."""
+        stages: list[Stage] = [AddIds(self.edges, self.mixed)] if self.with_ids else []
+        return [*stages, ToPython(tuple(column for column in self.schema if not column.dense))]
 
     @cached_property
     def arena(self) -> Arena:

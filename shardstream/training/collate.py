@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from shardstream.columns.buffers import Columns
 from shardstream.columns.schema import Schema
 from shardstream.errors import UsageError
-from shardstream.formats import Columns
 
 _ALIGNMENT = 64
 _SMALL_BYTES = 2**15  # a tensor that shares a storage keeps all the others alive

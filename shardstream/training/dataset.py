@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.utils.data import IterableDataset, get_worker_info
 
+from shardstream.columns.choosing import Selection
 from shardstream.errors import CheckpointError, UsageError
-from shardstream.formats import Selection
 from shardstream.order.settings import Position, Shuffle, Topology
 from shardstream.reading.lane import LaneReader
 from shardstream.reading.stream import Stream, make_settings

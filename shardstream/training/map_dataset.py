@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from shardstream.columns.choosing import Selection
 from shardstream.datasets.mix import Mix
 from shardstream.errors import UsageError
-from shardstream.formats import Selection
 from shardstream.order.settings import OrderSettings
 from shardstream.reading.lookup import Lookup
 from shardstream.reading.stream import Stream

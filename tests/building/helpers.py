@@ -13,6 +13,7 @@ from shardstream.datasets.opening import open_catalog
 from shardstream.formats import Block, get_format
 from shardstream.manifest import latest_version
 from shardstream.storage import Store
+from tests.support.windows import take
 
 ROOT = Path(__file__).parents[2]
 COMMAND = [sys.executable, "-m", "shardstream_cli"]
@@ -40,11 +41,7 @@ def read(url, options=None, version=None) -> dict[str, list]:
     manifest = catalog.manifest
     reader = get_format(manifest.format).reader(catalog, manifest.schema)
     blocks = [Block(number, 0, shard.records) for number, shard in enumerate(manifest.shards()) if shard.records]
-    window = reader.window(blocks, np.arange(manifest.records))
-    for number in range(len(blocks)):
-        window.fetch(number)
-    window.seal()
-    columns = window.take(0, manifest.records)
+    columns = take(reader, blocks)
     reader.close()
     return {name: [_plain(value) for value in values] for name, values in columns.items()}
 

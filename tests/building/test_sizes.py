@@ -6,8 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardstream import build
-from shardstream.building import plan, shards
-from shardstream.building import shuffling as mixing
+from shardstream.building import plan, shards, shuffling
 from shardstream.building.sizing import MAX_TASKS, Sizing
 from tests.building.helpers import manifest_of, numbers, read, same
 
@@ -79,7 +78,7 @@ def distinct_classes(labels):
 
 @pytest.mark.parametrize("shard_size", ["16KB", "256MB"], ids=["direct", "packed"])
 def test_shuffle_mixes_class_sorted_input_through_a_small_buffer(tmp_path, monkeypatch, shard_size):
-    monkeypatch.setattr(mixing, "RUN_BYTES", 32 * KB)
+    monkeypatch.setattr(shuffling, "RUN_BYTES", 32 * KB)
     source = tmp_path / "in.parquet"
     pq.write_table(pa.table({"n": np.arange(40_000), "label": np.arange(40_000) // 400}), source, row_group_size=50)
     build(source, tmp_path / "out", shuffle=True, shard_size=shard_size, task_size="200KB")
@@ -103,10 +102,12 @@ def test_the_shuffle_follows_the_seed_and_not_the_machines(tmp_path):
 
 
 def test_the_mixer_loses_nothing_past_its_limit_of_runs(monkeypatch):
-    monkeypatch.setattr(mixing, "RUN_BYTES", 100)
-    monkeypatch.setattr(mixing, "SLICES", 4)
+    monkeypatch.setattr(shuffling, "RUN_BYTES", 100)
+    monkeypatch.setattr(shuffling, "SLICES", 4)
     mixed = []
-    mixer = mixing.Mixer(lambda batch, _: mixed.extend(batch["n"].to_pylist()), lambda batch: batch, mixing.seeded(0))
+    mixer = shuffling.ExternalShuffle(
+        lambda batch, _: mixed.extend(batch["n"].to_pylist()), lambda batch: batch, shuffling.seeded(0)
+    )
     for start in range(0, 203, 7):
         mixer.write(pa.record_batch({"n": np.arange(start, start + 7)}), start / 203)
     mixer.finish()

@@ -24,10 +24,11 @@ from shardstream.order.checkpoint import Checkpoints
 from shardstream.order.plan import EpochPlan
 from shardstream.order.settings import OrderSettings, Position, Shuffle, SourceLayout
 from shardstream.storage import Store
+from tests.support.windows import take
 from tests.tfrecord import wire
 from tests.tfrecord.agreement import compare
 from tests.tfrecord.samples import SCHEMA, VALUES
-from tests.tfrecord.shards import batch_of, catalog_of, open_foreign, read, reader_of, take, write
+from tests.tfrecord.shards import batch_of, catalog_of, open_foreign, read, reader_of, write
 
 RAW = {"__record__": "byte"}
 _ODD_VALUES = [

@@ -11,6 +11,7 @@ import pyarrow as pa
 from shardstream.columns.schema import Column, arrow_schema, parse_column
 from shardstream.datasets.opening import open_catalog
 from shardstream.formats import Block, get_format
+from tests.support.windows import take
 
 
 def blocks_of(catalog, *, streamed_records=None):
@@ -32,11 +33,7 @@ def read(source, columns=None, *, order=None, streamed_records=None, **options):
     blocks = blocks_of(catalog, streamed_records=streamed_records)
     order = np.arange(catalog.manifest.records) if order is None else np.asarray(order, np.int64)
     try:
-        window = reader.window(blocks, order)
-        for number in range(len(blocks)):
-            window.fetch(number)
-        window.seal()
-        return window.take(0, len(order))
+        return take(reader, blocks, order)
     finally:
         reader.close()
 

@@ -18,6 +18,7 @@ from shardstream.manifest import Manifest
 from shardstream.storage import Store
 from tests.parquet.helpers import blocks_of, every_type, exactly, read
 from tests.support.datasets import numbered, write_dataset
+from tests.support.windows import values_of
 
 SHARD = "part-00000.parquet"
 
@@ -78,7 +79,7 @@ def test_a_bad_checksum_is_fetched_again(tmp_path, serve, name, streamed_records
     for number in range(len(blocks)):
         window.fetch(number)
     window.seal()
-    assert exactly(window.take(0, 1000)) == exactly(read(tmp_path))
+    assert exactly(values_of(window.take(0, 1000), catalog.manifest.schema)) == exactly(read(tmp_path))
     assert sum(request.fault == "flip" for request in server.log) == 2
 
 

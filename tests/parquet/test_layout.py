@@ -20,6 +20,7 @@ from shardstream.formats.parquet.layout import Blobs
 from shardstream.tools.verify import verify
 from tests.parquet.helpers import blocks_of, every_type, exactly, picked, read
 from tests.support.datasets import write_dataset
+from tests.support.windows import values_of
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "parquet" / "v1"
 GOLDEN_COLUMNS = ["int8", "float32", "bool", "null_int", "text", "vector", "ragged", "raw", "raw_image", "point"]
@@ -158,9 +159,9 @@ def test_any_blocks_in_any_order(tmp_path, seed):
     for number in random.permutation(4):
         window.fetch(number)
     window.seal()
-    for values in window.take(0, 5).values():
+    for values in values_of(window.take(0, 5), schema).values():
         values[0] = values[1]  # a batch is the caller's to change
-    assert exactly(window.take(0, 200)) == exactly(picked(expected, held[order[:200]]))
+    assert exactly(values_of(window.take(0, 200), schema)) == exactly(picked(expected, held[order[:200]]))
 
 
 def _peak_of_window(catalog, blocks, reader=None):
@@ -173,7 +174,7 @@ def _peak_of_window(catalog, blocks, reader=None):
         window.fetch(number)
         sizes.append(pa.total_allocated_bytes())
     window.seal()
-    return max([*sizes, pa.total_allocated_bytes()]) + sum(own), window.take(0, 1)
+    return max([*sizes, pa.total_allocated_bytes()]) + sum(own), values_of(window.take(0, 1), reader.schema)
 
 
 @pytest.mark.parametrize("kind", ["numbers", "blobs", "ragged", "nullable"])

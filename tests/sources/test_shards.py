@@ -18,6 +18,7 @@ from shardstream.formats import Block, WriteOptions, get_format
 from shardstream.manifest import Manifest, encode_manifest, manifest_path
 from tests.sources.helpers import batches, plain, plan, put, read, read_apart
 from tests.support.datasets import numbered
+from tests.support.windows import take
 
 FORMATS = ("tfrecord", "parquet")
 
@@ -110,11 +111,7 @@ def read_by_window(folder):
     catalog = open_catalog(folder)
     manifest = catalog.manifest
     blocks = [Block(number, 0, shard.records) for number, shard in enumerate(manifest.shards())]
-    window = get_format(manifest.format).reader(catalog, manifest.schema).window(blocks, np.arange(manifest.records))
-    for number in range(len(blocks)):
-        window.fetch(number)
-    window.seal()
-    return window.take(0, manifest.records)
+    return take(get_format(manifest.format).reader(catalog, manifest.schema), blocks)
 
 
 u8 = np.array([1, 255], np.uint8)

@@ -6,6 +6,7 @@ import numpy as np
 
 from shardstream.native import portable
 from shardstream.native.codec import Fault, Kind, Section, Slot
+from shardstream.native.kernels import plain_to_strings
 from tests.tfrecord import wire
 
 _RANGES = (
@@ -27,12 +28,16 @@ def random_slots(rng: random.Random, fixed):
     for section in (Section.CONTEXT, Section.SEQUENCE):
         for key, kind in rng.sample(list(wire.KEYS.items()), rng.choice([1, 2, len(wire.KEYS)])):
             if kind == Kind.BYTES:
-                kind = rng.choice([Kind.BYTES, Kind.BYTES, Kind.TEXT, Kind.RAW, Kind.NONE])
+                kind = rng.choice([Kind.BYTES, Kind.BYTES, Kind.BYTES, Kind.RAW, Kind.NONE])
             sizes = rng.choice(_RANGES) if kind == Kind.INTS else (4 if kind == Kind.FLOATS else 1, 0, 0)
             dense = fixed and section == Section.CONTEXT and kind in (Kind.INTS, Kind.FLOATS, Kind.RAW)
             width = rng.choice([1] * 12 + [0, 2, 40, 150]) if dense else -1
             slots.append(Slot(key.encode(), section, kind, *sizes, width))
     return tuple(slots)
+
+
+def strings(values):
+    return plain_to_strings(values[0], np.frombuffer(values[1], np.int64).reshape(-1, 2), False)
 
 
 def decoded(codec, slots, data, places, strict=False):
@@ -45,6 +50,8 @@ def decoded(codec, slots, data, places, strict=False):
         counts, steps, values = result or (None, None, None if output is None else output.tobytes())
         if slot.kind == Kind.FLOATS:  # protobuf hands floats over as doubles, which quiets a signalling NaN
             values = ["nan" if value != value else value for value in np.frombuffer(values, np.float32).tolist()]
+        if slot.kind == Kind.BYTES:
+            values = strings(values)
         found.append((counts, steps, values))
     return Fault.FINE, found
 

@@ -10,6 +10,7 @@ from shardstream.formats import Block, WriteOptions, tfrecord
 from shardstream.formats.catalog import Catalog
 from shardstream.manifest import Manifest
 from shardstream.storage import Entry, Store
+from tests.support.windows import take
 
 
 def batch_of(schema, columns):
@@ -40,15 +41,6 @@ def open_foreign(*paths, thorough=False):
     store = Store(paths[0].parent)
     described = [tfrecord.describe(store, entry_of(path), thorough=thorough) for path in paths]
     return catalog_of(store, tfrecord.merge(described), described)
-
-
-def take(reader, blocks, order=None):
-    order = np.arange(sum(block.stop - block.start for block in blocks)) if order is None else np.array(order)
-    window = reader.window(blocks, order)
-    for number in range(len(blocks)):
-        window.fetch(number)
-    window.seal()
-    return window.take(0, len(order))
 
 
 def reader_of(catalog, columns=None):

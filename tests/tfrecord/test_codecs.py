@@ -12,7 +12,7 @@ import pytest
 from shardstream.native import portable
 from shardstream.native.codec import MAX_FEATURES, Fault, Field, Kind, Section, Slot, Status
 from tests.tfrecord import wire
-from tests.tfrecord.agreement import compare, decoded, places_of, snug
+from tests.tfrecord.agreement import compare, decoded, places_of, snug, strings
 
 
 @pytest.fixture(params=["special instructions", "plain C"])
@@ -129,7 +129,7 @@ def test_bad_calls_fail_cleanly_and_leak_no_references(native):
     payloads = [wire.example({"a": wire.ints(1), "s": wire.strings(b"\xff", b"x")}), b"\x0a\x05"]
     data, places, out = bytearray(wire.frames(payloads)), places_of(payloads), np.zeros(2, np.int64)
     key, good, far = bytes(bytearray(b"a" * 3)), places[:1], np.array([2**40, -1, 10**6])
-    number, text = Slot(b"a", 1, Kind.INTS, 8, 0, 127, 1), Slot(b"s", 1, Kind.TEXT)
+    number, text = Slot(b"a", 1, Kind.INTS, 8, 0, 127, 1), Slot(b"s", 1, Kind.BYTES)
     field = Field(key, Kind.INTS, out)
     refused = [
         lambda: native.scan(data, 0, 0, bytes(8), None),
@@ -154,7 +154,7 @@ def test_bad_calls_fail_cleanly_and_leak_no_references(native):
         for at in (places, far[:1], far[1:2], far[2:]):
             assert native.decode((number, text), (out, None), (data,), at, False)[0] == Fault.MALFORMED
             assert native.survey(data, at)[0] == Fault.MALFORMED
-        assert native.decode((text,), (None,), (data,), good, False)[3][0][2] == [None, "x"]
+        assert strings(native.decode((text,), (None,), (data,), good, False)[3][0][2]) == [b"\xff", b"x"]
         assert len(native.survey(data, good)[2]) == 2
 
     watched = [data, places, out, key, good, far, number, text, field]

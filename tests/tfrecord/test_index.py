@@ -13,8 +13,9 @@ from shardstream.errors import DamagedError, DataError
 from shardstream.formats import Block, tfrecord
 from shardstream.formats.tfrecord.index import IndexBuilder, decode_index
 from shardstream.storage import Store
+from tests.support.windows import take
 from tests.tfrecord import wire
-from tests.tfrecord.shards import catalog_of, plain, read, reader_of, take, write
+from tests.tfrecord.shards import catalog_of, plain, read, reader_of, write
 
 SCHEMA = (parse_column("id", "int64"), parse_column("data", "bytes"))
 COMPRESSIONS = pytest.mark.parametrize("compression", [None, "gzip", "zlib"])

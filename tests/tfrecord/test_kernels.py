@@ -7,7 +7,7 @@ import crc32c
 import numpy as np
 import pytest
 
-from shardstream.native.kernels import OFFSET_BITS, plain_gather, plain_scatter, plain_to_bytes
+from shardstream.native.kernels import OFFSET_BITS, plain_gather, plain_join_slices, plain_scatter, plain_to_strings
 
 native = pytest.importorskip("shardstream.native._native")
 
@@ -25,12 +25,32 @@ def test_crc32c_is_right_at_every_length_alignment_and_start(special):
         native.use_special_instructions(True)
 
 
-def test_to_bytes_copies_each_view_and_refuses_anything_else():
-    data = memoryview(Random(0).randbytes(100_000))
-    for views in ([], [data[:0], data[:1], data[5:9]], [data, data[1:]]):
-        assert native.to_bytes(views) == plain_to_bytes(views)
+@pytest.mark.parametrize(
+    ("to_strings", "join"), [(native.to_strings, native.join_slices), (plain_to_strings, plain_join_slices)]
+)
+def test_slices_are_copied_exactly_and_stay_inside_their_chunks(to_strings, join):
+    data = Random(0).randbytes(100_000)
+    chunks, last = (memoryview(data), b"", "é\0x".encode()), 2 << OFFSET_BITS
+    slices = np.array([[0, 0], [5, 4], [-1, -1], [1, 99_999], [1 << OFFSET_BITS, 0], [last, 4], [last + 1, 3]])
+    expected = [b"", data[5:9], None, data[1:], b"", chunks[2], chunks[2][1:]]
+    assert to_strings(chunks, slices, False) == expected and to_strings((), slices[:0], False) == []
+    assert to_strings(chunks, slices[[5, 2, 4]], True) == ["é\0x", None, ""]
+    join(chunks, slices, out := np.zeros(slices[:, 1].sum() + 1, np.uint8))
+    assert out.tobytes() == b"".join(filter(None, expected))
+    for outside in ([99_999, 2], [1 << OFFSET_BITS, 1], [3 << OFFSET_BITS, 0], [last + 5, 0], [0, 2**62]):
+        with pytest.raises((IndexError, ValueError)):
+            to_strings(chunks, np.array([outside]), False)
+    with pytest.raises((IndexError, ValueError)):
+        join(chunks, slices, out[1:])
+    with pytest.raises(UnicodeDecodeError):
+        to_strings(chunks, slices[6:], True)
     with pytest.raises(TypeError):
-        native.to_bytes([data, "text"])
+        to_strings(("text",), slices[:1], False)
+
+
+def test_a_whole_bytes_object_is_handed_on_without_a_copy():
+    data = bytes(1000)
+    assert native.to_strings((data,), np.array([[0, 1000]]), False)[0] is data
 
 
 def test_gather_agrees_with_its_stand_in_and_stays_inside_its_chunks():

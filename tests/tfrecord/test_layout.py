@@ -9,7 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardstream.columns.schema import Column, parse_column, unify
+from shardstream.columns.joining import IntegerFacts, unify
+from shardstream.columns.schema import Column, parse_column
 from shardstream.columns.values import to_values
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import WriteOptions, tfrecord
@@ -113,7 +114,7 @@ def test_narrower_shards_are_widened_exactly(tmp_path, codec, narrow, first, wid
     schemas = [(column_of(narrow),), (column_of(wide),)]
     batches = [batch_of(schema, {"x": values}) for schema, values in zip(schemas, (first, second), strict=True)]
     described = [write(tmp_path, f"{n}", schemas[n], batches[n]) for n in range(2)]
-    (column,) = unify(*schemas, ints_fit_float=["x"])
+    (column,) = unify(*schemas, (IntegerFacts(), IntegerFacts()))
     whole = pa.concat_arrays([batch["x"].cast(column.arrow, safe=False) for batch in batches])
     order = [len(whole) - 1, *range(len(whole))]
     found = read(catalog_of(tmp_path, (column,), described), order=order)

@@ -15,11 +15,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.inference.arrays import EXACT_IN_FLOAT, bounds, cast, integer_leaves, measure, plain
+from shardstream.building.inference.arrays import EXACT_IN_FLOAT, infer_column, integer_leaves, integer_range, plain
 from shardstream.building.inference.declared import OTHERS, check_name, enforce, parse_schema
 from shardstream.building.inference.summary import TypeSummary, join
 from shardstream.building.inference.values import to_arrow
-from shardstream.columns.errors import ConversionError, RecordError, brief
+from shardstream.columns.casting import cast
+from shardstream.columns.errors import ConversionError, brief
 from shardstream.columns.schema import Column, Schema, arrow_schema
 from shardstream.errors import DamagedError, SchemaError
 
@@ -30,6 +31,13 @@ MAX_COLUMNS = 2**16
 Place = Callable[[int], str]
 # Gives the columns of the first so many rows, each as a name and a function that makes its array.
 _Columns = Callable[[int], Iterable[tuple[Any, Callable[[], pa.Array]]]]
+
+
+class RecordError(SchemaError):
+    """One record of a batch cannot be stored. The records before `row` can."""
+
+    row: int = 0
+    reason: str = ""  # the message without the place
 
 
 class Converter:
@@ -132,7 +140,7 @@ class Converter:
                 array = makers[name]() if name in makers else pa.nulls(rows)
                 declared = self._declared.get(name)
                 arrays[name] = array if declared is None else enforce(array, declared)
-                found.append(declared or self._encoded(measure(name, array)))
+                found.append(declared or self._encoded(infer_column(name, array)))
             except (ConversionError, SchemaError) as mismatch:
                 raise ConversionError(f"column {name!r} {mismatch}") from mismatch
         return arrays, join(self._seen, _summarise(tuple(found), arrays))
@@ -167,7 +175,7 @@ def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> TypeSummary:
         for path, integers in integer_leaves(array):
             if pa.types.is_unsigned_integer(integers.type) and integers.type.bit_width < 64:
                 continue
-            low, high = bounds(integers)
+            low, high = integer_range(integers)
             if low < 0:
                 negative.add((name, path))
             if max(-low, high) > EXACT_IN_FLOAT:

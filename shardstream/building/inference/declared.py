@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.building.inference.arrays import cast, measure
+from shardstream.building.inference.arrays import infer_column
+from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError, brief
-from shardstream.columns.schema import RESERVED_NAMES, Column, Schema, is_list, parse_column, plain_type
+from shardstream.columns.schema import RESERVED_NAMES, Column, Schema, is_list, list_items, parse_column, plain_type
 from shardstream.errors import SchemaError, UsageError
 
 # The last column of a partial schema: columns that are not declared are inferred.
@@ -81,14 +82,10 @@ def _column(name: Any, kind: Any) -> Column:
         if not isinstance(kind, pa.DataType):
             column = parse_column(name, _type_text(kind))
             return replace(column, dtype=plain_type(column.dtype))
-        shape: list[int | None] = []
-        items = kind
-        while is_list(items):
-            shape.append(items.list_size if pa.types.is_fixed_size_list(items) else None)
-            items = items.value_type
+        items, shape = list_items(kind)
         if pa.types.is_nested(plain_type(items)):
             return Column(name, plain_type(kind))
-        return Column(name, plain_type(items), tuple(shape))
+        return Column(name, plain_type(items), shape)
     except (ConversionError, SchemaError) as error:
         raise UsageError(f"the schema cannot be used: {error}") from error
 
@@ -118,11 +115,11 @@ def enforce(array: pa.Array, column: Column) -> pa.Array:
             f"Give it a value, or declare it {column.type_text}? to allow nulls."
         )
     try:
-        found = measure(column.name, array)
+        found = infer_column(column.name, array)
         if column.shape and array.null_count < len(array) and not _fits(found, column):
             nested = is_list(found.dtype)
             raise ConversionError("holds jagged lists or null items" if nested else f"holds {_last_type(array)}")
-        return cast(array, column.arrow)
+        return cast(array, column.arrow, declared=True)
     except ConversionError as mismatch:
         raise ConversionError(
             f"is declared {column.type_text}, but {mismatch}. Fix the value, or change the schema."
@@ -139,4 +136,4 @@ def _fits(found: Column, declared: Column) -> bool:
 
 
 def _last_type(array: pa.Array) -> str:
-    return measure("", array[-1:]).type_text
+    return infer_column("", array[-1:]).type_text

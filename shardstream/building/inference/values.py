@@ -16,7 +16,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.building.inference.arrays import MAX_ITEMS, cast, make_lists, make_maps, plain
+from shardstream.building.inference.arrays import plain
+from shardstream.columns.arrays import MAX_ITEMS, make_arrays, make_lists, make_maps, with_nulls
+from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError, brief
 from shardstream.columns.schema import MAX_NESTING, is_list
 
@@ -88,10 +90,7 @@ def to_arrow(values: Sequence[Any], hint: pa.DataType | None = None, depth: int 
         raise ConversionError(
             f"holds {brief(values[-1])}, which cannot be stored ({error}). Convert it first."
         ) from error
-    if not has_nulls:
-        return whole
-    missing = np.array([value is None for value in values])
-    return whole.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
+    return with_nulls(whole, np.array([value is None for value in values])) if has_nulls else whole
 
 
 def _any_scalar_array(values: Sequence[Any]) -> bool:
@@ -267,10 +266,7 @@ def _arrays(values: Sequence[np.ndarray], hint: pa.DataType | None, depth: int) 
     if depth + ndim > MAX_NESTING:
         return to_arrow((), None, depth + ndim)
     shapes = np.array([value.shape for value in values], np.int64)
-    items = _flat(np.concatenate(values, axis=None))
-    for axis in reversed(range(ndim)):
-        items = make_lists(np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1)), items)
-    return items
+    return make_arrays(_flat(np.concatenate(values, axis=None)), shapes, large=False)
 
 
 def _lists(values: Sequence[Any], hint: pa.DataType | None, depth: int) -> pa.Array:
@@ -289,8 +285,7 @@ def _dicts(values: Sequence[Mapping[Any, Any]], hint: pa.DataType | None, depth:
         if flat_keys.null_count or pa.types.is_nested(flat_keys.type):
             raise ConversionError("holds a dict with None or a tuple as a key. Use text or numbers as keys.")
         items = to_arrow([item for value in values for item in value.values()], None, depth + 1)
-        pairs = pa.StructArray.from_arrays([flat_keys, items], ["key", "value"])
-        return make_maps(make_lists(list(map(len, values)), pairs))
+        return make_maps(list(map(len, values)), flat_keys, items)
     if len(keys) > MAX_KEYS:
         raise ConversionError(
             f"holds dicts with more than {MAX_KEYS} different keys, which is the limit. "

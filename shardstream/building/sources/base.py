@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardstream.building.inference import Converter
-from shardstream.building.inference.arrays import measure, plain
+from shardstream.building.inference.arrays import infer_column, plain
 from shardstream.building.sources.options import SourceOptions
 from shardstream.columns.errors import ConversionError
 from shardstream.columns.schema import Column, Schema
@@ -140,7 +140,7 @@ class SourceBatch:
     def _values(self, name: str, array: pa.Array) -> Any:
         try:
             array = plain(array)
-            return record_values(array, self._schema.get(name) or measure(name, array))
+            return record_values(array, self._schema.get(name) or infer_column(name, array))
         except (ConversionError, UnicodeDecodeError) as error:
             raise SchemaError(f"{self.place(0)} or after: column {name!r} cannot be read: {error}") from error
 

@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.building.inference.arrays import cast, make_lists, make_maps
-from shardstream.building.inference.values import to_arrow
 from shardstream.building.sources.base import (
     BATCH_BYTES,
     OnError,
@@ -23,10 +21,13 @@ from shardstream.building.sources.base import (
 )
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.parquet import ShardReader, cut_shard, shard_weight
-from shardstream.columns.schema import Column, Schema, arrow_schema
+from shardstream.columns.buffers import Columns, to_arrow
+from shardstream.columns.casting import cast
+from shardstream.columns.converting import check_values
+from shardstream.columns.schema import Schema, arrow_schema
 from shardstream.datasets.opening import open_published, published_version
 from shardstream.errors import AccessError, DataError
-from shardstream.formats import Block, Columns, Reader, get_format
+from shardstream.formats import Block, Reader, get_format
 from shardstream.formats.catalog import Catalog
 from shardstream.storage import Entry, Store
 
@@ -110,35 +111,8 @@ class DatasetReader(ShardReader):
 
 
 def to_batch(columns: Columns, schema: Schema) -> pa.RecordBatch:
-    """Decoded records as Arrow: the inverse of `to_values`."""
-    return pa.RecordBatch.from_arrays([_to_array(columns[c.name], c) for c in schema], schema=arrow_schema(schema))
-
-
-def _to_array(values: Any, column: Column) -> pa.Array:
-    if not isinstance(values, np.ndarray):
-        return _from_values(values, column.arrow) if column.numpy is None else cast(to_arrow(values), column.arrow)
-    array = pa.array(values.reshape(-1))
-    for axis in range(values.ndim - 1, 0, -1):
-        array = make_lists(np.full(int(np.prod(values.shape[:axis])), values.shape[axis]), array)
-    return array
-
-
-def _from_values(values: Sequence[Any], dtype: pa.DataType) -> pa.Array:
-    """pyarrow alone cannot take the NumPy times that records hold."""
-    if pa.types.is_temporal(dtype):
-        counts = [None if value is None else int(value.astype(np.int64)) for value in values]
-        return pa.array(counts, pa.int32() if dtype.bit_width == 32 else pa.int64()).view(dtype)
-    if not dtype.num_fields:
-        return pa.array(values, dtype)
-    nulls = pa.array([value is None for value in values], pa.bool_())
-    if pa.types.is_struct(dtype):
-        children = [_from_values([value and value[field.name] for value in values], field.type) for field in dtype]
-        return pa.StructArray.from_arrays(children, fields=list(dtype), mask=nulls)
-    lengths = [0 if value is None else len(value) for value in values]
-    items = [item for value in values if value is not None for item in value]
-    if not pa.types.is_map(dtype):
-        return make_lists(lengths, _from_values(items, dtype.value_type), nulls)
-    halves = [
-        _from_values([pair[at] for pair in items], half) for at, half in enumerate((dtype.key_type, dtype.item_type))
-    ]
-    return make_maps(make_lists(lengths, pa.StructArray.from_arrays(halves, ["key", "value"]), nulls))
+    arrays = [cast(to_arrow(columns[column.name]), column.arrow) for column in schema]
+    for column, array in zip(schema, arrays, strict=True):
+        if column.dtype == pa.string():  # the name of a loose file may not be UTF-8
+            check_values(array, column)
+    return pa.RecordBatch.from_arrays(arrays, schema=arrow_schema(schema))

@@ -1,13 +1,14 @@
 """Parquet shards. A unit is a row group; pyarrow encodes and decodes, and this package decides which bytes move.
 
-Writing: `writing`. Examining any file: `survey` (facts in the footer) -> `describing`. Reading: `footer` and `index`
-say where the bytes are -> `shard` fetches, checks and decodes them -> `casting` -> `buffers` keep them for `reading`.
+`writing` writes a shard. `describing` examines a file that anything wrote, from the facts that `survey` finds in its
+footer. To read, `footer` and `index` say where the bytes are, `shard` fetches, checks and decodes them, and `buffers`
+keeps them in a window.
 """
 
+from shardstream.columns.choosing import choose as select
 from shardstream.formats.parquet.describing import describe, merge
 from shardstream.formats.parquet.reading import ParquetReader as reader
 from shardstream.formats.parquet.scanning import iter_arrow
-from shardstream.formats.parquet.selecting import select
 from shardstream.formats.parquet.verifying import verify
 from shardstream.formats.parquet.writing import ParquetWriter as writer
 from shardstream.formats.parquet.writing import check_options

@@ -7,16 +7,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import Column, is_list
-from shardstream.columns.values import byte_spans, check_shapes, dense_view, flatten, measure, not_utf8, to_values
+from shardstream.columns.arrays import (
+    byte_spans,
+    dense_view,
+    flatten,
+    list_lengths,
+    make_lists,
+    null_mask,
+    without_nulls,
+)
+from shardstream.columns.buffers import ByteSlices, Values
+from shardstream.columns.casting import cast
+from shardstream.columns.converting import check_values
+from shardstream.columns.schema import Column, is_string
 from shardstream.formats.parquet.layout import Blobs, Rows, is_wide
-from shardstream.native.kernels import OFFSET_BITS, gather, scatter, to_bytes
+from shardstream.native.kernels import OFFSET_BITS, gather, scatter
 from shardstream.runtime.memory import Allocate
 
 _NARROW_BYTES = 32  # a smaller record wastes most of the cache line that fetching it from memory costs
@@ -29,7 +39,7 @@ class ColumnBuffer(Protocol):
 
     def seal(self) -> None: ...
 
-    def take(self, start: int, stop: int) -> Any: ...
+    def take(self, start: int, stop: int) -> Values: ...
 
 
 def make_buffer(column: Column, records: int, order: np.ndarray, allocate: Allocate) -> ColumnBuffer:
@@ -39,7 +49,7 @@ def make_buffer(column: Column, records: int, order: np.ndarray, allocate: Alloc
         return DenseBuffer(column, records, order, allocate)
     if column.shape == (None,) and column.numpy is not None:
         return SliceBuffer(column, records, order, allocate)
-    if not column.shape and column.dtype in (pa.binary(), pa.string()):
+    if not column.shape and is_string(column.dtype):
         return SliceBuffer(column, records, order, allocate)
     return ArrowBuffer(column, order)
 
@@ -81,7 +91,7 @@ class DenseBuffer:
 
 
 def take_all(buffers: Mapping[str, ColumnBuffer], start: int, stop: int) -> dict[str, Any]:
-    """Each holder's `take`. Those in order are copied in one call: for each alone, the GIL would cost more."""
+    """Each buffer's `take`. Those in order are copied in one call: for each alone, the GIL would cost more."""
     ordered = {name: h.data for name, h in buffers.items() if isinstance(h, DenseBuffer) and h.in_order}
     outs = {name: np.empty_like(data[start:stop]) for name, data in ordered.items()}
     places = [number << OFFSET_BITS | data[:start].nbytes for number, data in enumerate(ordered.values())]
@@ -143,47 +153,35 @@ class SliceBuffer:
         if isinstance(array, Blobs):
             self._pieces[at], self._spans[:, at : at + len(array)] = array.data, (array.starts, array.ends)
             return
-        valid: Any = slice(None)
-        if array.null_count:
-            valid = array.is_valid().to_numpy(zero_copy_only=False)
-            self._nulls[at : at + len(array)] = ~valid
+        nulls = null_mask(array)
+        if nulls is not None:
+            self._nulls[at : at + len(array)] = nulls
         if self._column.shape:
-            items, shapes = flatten(array.drop_null() if array.null_count else array, self._column)
-            lengths = np.zeros(len(array), np.int64)
-            lengths[valid] = shapes[:, 0]
+            items = flatten(without_nulls(array), self._column)[0]
+            lengths = list_lengths(array).astype(np.int64)
             ends = np.cumsum(lengths)
             self._pieces[at], starts = items, ends - lengths
         else:
             data, offsets = byte_spans(array)
-            self._pieces[at], starts, ends = data.data, offsets[:-1], offsets[1:]
-            if self._column.dtype == pa.string():
-                _check_text(array, self._column)
+            self._pieces[at], starts, ends = data, offsets[:-1], offsets[1:]
+            if not self._column.is_bytes:
+                check_values(array, self._column)
         self._spans[0, at : at + len(array)] = starts
         self._spans[1, at : at + len(array)] = ends
 
     def seal(self) -> None:
         self._firsts = np.array(sorted(self._pieces), np.int64)
+        self._chunks = tuple(self._pieces[first] for first in self._firsts.tolist())
 
-    def take(self, start: int, stop: int) -> list[Any]:
-        rows, pieces = self._order[start:stop], self._pieces
-        firsts = self._firsts[self._firsts.searchsorted(rows, side="right") - 1]
-        spans = zip(firsts.tolist(), *self._spans[:, rows].tolist(), strict=True)
-        if self._column.shape:
-            values = [pieces[first][a:b].copy() for first, a, b in spans]
-        elif self._column.dtype == pa.string():
-            values = [str(pieces[first][a:b], "utf-8") for first, a, b in spans]
-        else:
-            values = to_bytes([pieces[first][a:b] for first, a, b in spans])
-        for at in np.flatnonzero(self._nulls[rows]).tolist():
-            values[at] = None
-        return values
-
-
-def _check_text(array: pa.Array, column: Column) -> None:
-    try:
-        array.validate(full=True)
-    except pa.ArrowInvalid as error:
-        raise not_utf8(column) from error
+    def take(self, start: int, stop: int) -> Values:
+        rows, dtype = self._order[start:stop], np.dtype(self._column.numpy if self._column.shape else np.uint8)
+        starts, ends = self._spans[:, rows].astype(np.int64) * dtype.itemsize
+        places, nulls = (self._firsts.searchsorted(rows, side="right") - 1) << OFFSET_BITS | starts, self._nulls[rows]
+        slices = ByteSlices(self._chunks, np.stack([places, np.where(nulls, -1, ends - starts)], axis=1))
+        if not self._column.shape:
+            return slices if self._column.is_bytes else slices.to_arrow().view(pa.large_string())
+        data, lengths = slices.joined()
+        return make_lists(lengths // dtype.itemsize, pa.array(data.view(dtype)), nulls, large=True)
 
 
 class ArrowBuffer:
@@ -196,14 +194,7 @@ class ArrowBuffer:
         self._firsts = np.zeros(0, np.int64)
 
     def put(self, at: int, array: pa.Array) -> None:
-        # Values are checked here, where the error can still name their shard.
-        column, present = self._column, array.drop_null() if array.null_count and self._column.shape else array
-        if column.shape and column.numpy is not None:
-            flatten(present, column)
-        elif any(size is not None for size in column.shape) and is_list(array.type):
-            check_shapes(measure(present, column)[1], column)
-        if column.numpy is None:
-            _check_text(array, column)
+        check_values(array, self._column)  # here, where the error can still name the shard
         self._pieces[at] = array
 
     def seal(self) -> None:
@@ -223,14 +214,13 @@ class ArrowBuffer:
                 self._pieces[run[0]] = pa.concat_arrays([self._pieces.pop(first) for first in run])
         self._firsts = np.array([run[0] for run in runs], np.int64)
 
-    def take(self, start: int, stop: int) -> list[Any]:
-        rows = self._order[start:stop]
-        by_row = np.argsort(rows)
-        rows = rows[by_row]
-        bounds = [*rows.searchsorted(self._firsts).tolist(), len(rows)]
-        values = np.empty(len(rows), object)
-        for first, (a, b) in zip(self._firsts.tolist(), pairwise(bounds), strict=True):
-            if a < b:
-                taken = to_values(self._pieces[first].take(rows[a:b] - first), self._column)
-                values[by_row[a:b]] = np.fromiter(taken, object, b - a)
-        return values.tolist()
+    def take(self, start: int, stop: int) -> pa.Array:
+        rows, dtype = self._order[start:stop], self._column.large_arrow
+        pieces = self._firsts.searchsorted(rows, side="right") - 1
+        by_piece = np.argsort(pieces, kind="stable")
+        groups = np.split(rows[by_piece], np.bincount(pieces, minlength=len(self._firsts)).cumsum()[:-1])
+        found = zip(self._firsts.tolist(), groups, strict=False)
+        parts = [cast(self._pieces[first].take(own - first), dtype) for first, own in found if len(own)]
+        if len(parts) < 2:
+            return parts[0] if parts else pa.nulls(0, dtype)
+        return pa.concat_arrays(parts).take(by_piece.argsort())

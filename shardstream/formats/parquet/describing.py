@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import Column, Schema, is_list, plain_type, unify
+from shardstream.columns.joining import IntegerFacts, unify
+from shardstream.columns.schema import Column, Schema, is_list, plain_type
 from shardstream.errors import DataError, SchemaError
 from shardstream.formats import Description
-from shardstream.formats.parquet.casting import tensor_shape
 from shardstream.formats.parquet.footer import (
     KEY,
     MAX_RECORD_BYTES,
@@ -123,8 +123,8 @@ def _column(field: pa.Field, leaves: Sequence[Leaf]) -> Column:
     item = field.type
     shape: list[int | None] = []
     while is_list(item) or isinstance(item, pa.BaseExtensionType):
-        if tensor_shape(item):
-            shape.extend(tensor_shape(item))
+        if isinstance(item, pa.FixedShapeTensorType) and all(item.shape):
+            shape.extend(item.shape)
             item = item.value_type
         elif is_list(item):
             shape.append(item.list_size if isinstance(item, pa.FixedSizeListType) else None)
@@ -202,34 +202,17 @@ def merge(described: Sequence[Description]) -> Schema:
 
 
 def _unified(schemas: dict[Schema, str], wide: set[str]) -> Schema:
+    def known(schema: Schema) -> IntegerFacts:
+        facts = IntegerFacts.unknown(schema)
+        return facts._replace(large=frozenset(leaf for leaf in facts.large if leaf[0] in wide))
+
     merged = next(iter(schemas), ())
     for schema, path in schemas.items():
         try:
-            pair = _as_precise(merged, schema), _as_precise(schema, merged)
-            merged = unify(*pair, ints_fit_float={column.name for column in schema} - wide)
+            merged = unify(merged, schema, (known(merged), known(schema)), finest=True)
         except SchemaError as error:
             raise SchemaError(
                 f"{path} does not fit the files before it, which start with {next(iter(schemas.values()))}: {error}. "
                 "Open them apart, or convert the column with `shardstream build --transform`."
             ) from error
     return merged
-
-
-def _as_precise(schema: Schema, other: Schema) -> Schema:
-    """pandas fits each file's decimals to its values, and tools differ in their unit of time."""
-    types = {column.name: column.dtype for column in other}
-    return tuple(replace(c, dtype=_finer(c.dtype, types.get(c.name, c.dtype))) for c in schema)
-
-
-def _finer(a: pa.DataType, b: pa.DataType) -> pa.DataType:
-    """A type that holds the values of both, if they are times or decimals, and otherwise `a`."""
-    if a == b:
-        return a
-    if pa.types.is_decimal(a) and pa.types.is_decimal(b):
-        scale = max(a.scale, b.scale)
-        digits = max(a.precision - a.scale, b.precision - b.scale) + scale
-        return a if digits > 76 else (pa.decimal128 if digits <= 38 else pa.decimal256)(digits, scale)
-    stamps = pa.types.is_timestamp(a) and pa.types.is_timestamp(b) and a.tz == b.tz
-    if stamps or (pa.types.is_duration(a) and pa.types.is_duration(b)):
-        return max(a, b, key=lambda dtype: ("s", "ms", "us", "ns").index(dtype.unit))
-    return a

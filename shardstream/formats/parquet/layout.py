@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.arrays import byte_spans, make_lists, make_structs
+from shardstream.columns.converting import to_bytes
 from shardstream.columns.schema import Column, is_list
-from shardstream.columns.values import byte_spans, flatten
 from shardstream.formats.parquet import thrift
 
 _WIDE_BYTES = 512
@@ -39,32 +40,12 @@ def _without_empty_structs(dtype: pa.DataType) -> pa.DataType:
 
 def to_raw(array: pa.Array, column: Column) -> pa.Array:
     """Lists of numbers as the `stored_type` of a raw column. They must fit the column's shape."""
-    valid = array.is_valid().to_numpy(zero_copy_only=False)
-    flat, present = flatten(array.drop_null() if array.null_count else array, column)
-    shapes = np.zeros((len(array), len(column.shape)), np.int64)
-    shapes[valid] = present
-    offsets = np.concatenate([[0], np.cumsum(shapes.prod(axis=1) * flat.itemsize)])
-    bits = pa.py_buffer(np.packbits(valid, bitorder="little")) if array.null_count else None
-    little = np.ascontiguousarray(flat, flat.dtype.newbyteorder("<")).view(np.uint8)
-    data = pa.Array.from_buffers(pa.large_binary(), len(array), [bits, pa.py_buffer(offsets), pa.py_buffer(little)])
+    data, shapes = to_bytes(array, column)
     data = data.cast(pa.binary())
     if len(column.shape) == 1:
         return data
-    sizes = pa.ListArray.from_arrays(
-        np.arange(len(array) + 1) * len(column.shape), pa.array(shapes.ravel(), pa.int32())
-    )
-    return pa.StructArray.from_arrays([data, sizes], fields=list(_RAW_WITH_SHAPE), mask=pa.array(~valid))
-
-
-def from_raw(array: pa.Array, column: Column) -> pa.Array:
-    """The inverse of `to_raw`."""
-    valid = array.is_valid().to_numpy(zero_copy_only=False)
-    flat, shapes = flatten(array.drop_null() if array.null_count else array, column)
-    items = pa.array(flat)
-    for depth in reversed(range(len(column.shape))):
-        lengths = np.repeat(shapes[:, depth], shapes[:, :depth].prod(axis=1))
-        items = pa.ListArray.from_arrays(pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32()), items)
-    return items.take(pa.array(np.cumsum(valid) - 1, mask=~valid)) if array.null_count else items
+    sizes = make_lists(np.full(len(array), len(column.shape)), pa.array(shapes.ravel(), pa.int32()))
+    return make_structs({"data": data, "shape": sizes}, array)
 
 
 def record_bytes(array: pa.Array) -> np.ndarray | int:

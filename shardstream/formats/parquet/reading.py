@@ -10,8 +10,9 @@ from typing import cast
 
 import numpy as np
 
+from shardstream.columns.buffers import Columns
 from shardstream.columns.schema import Schema
-from shardstream.formats import Block, Columns, RunAll, in_turn
+from shardstream.formats import Block, RunAll, in_turn
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.buffers import DenseBuffer, make_buffer, take_all

@@ -9,11 +9,10 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from shardstream.columns.schema import Schema, arrow_schema, is_list
+from shardstream.columns.schema import Schema, arrow_schema
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.footer import Footer
-from shardstream.formats.parquet.layout import from_raw
 from shardstream.formats.parquet.reading import STREAM_BATCH_BYTES, RowGroupCursor, footer_cache
 from shardstream.formats.parquet.shard import Arrays, OpenShard
 from shardstream.manifest import Manifest, Shard
@@ -39,21 +38,13 @@ def iter_arrow(
         size = (last - first) * opened.record_bytes(group)
         if start <= first and last <= stop and size <= _WHOLE_GROUP_BYTES:
             rows = math.ceil((last - first) / math.ceil(size / _BATCH_BYTES))
-            yield from _table(opened, group, opened.read([group]), schema).to_batches(rows)
+            yield from _table(opened.read([group]), schema).to_batches(rows)
             continue
         with closing(RowGroupCursor(opened, group, batch_bytes)) as cursor:
             for _, arrays in cursor.read(max(start, first), min(stop, last)):
-                yield from _table(opened, group, arrays, schema).to_batches()
+                yield from _table(arrays, schema).to_batches()
     opened.confirm_unchanged()
 
 
-def _table(opened: OpenShard, group: int, arrays: Arrays, schema: Schema) -> pa.Table:
-    columns = []
-    with opened.naming([group]):
-        for column in schema:
-            pieces = [
-                from_raw(piece, column) if column.shape and not is_list(piece.type) else piece
-                for piece in arrays[column.name]
-            ]
-            columns.append(pa.chunked_array(pieces))
-    return pa.Table.from_arrays(columns, schema=arrow_schema(schema))
+def _table(arrays: Arrays, schema: Schema) -> pa.Table:
+    return pa.Table.from_arrays([pa.chunked_array(arrays[c.name]) for c in schema], schema=arrow_schema(schema))

@@ -15,13 +15,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardstream.columns.converting import convert
 from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DamagedError, NotFoundError, SchemaError
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.parquet.casting import conform, exact_times
 from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import ParquetIndex, decode_index
+from shardstream.formats.parquet.int96 import exact_times
 from shardstream.formats.parquet.layout import (
     Rows,
     blobs_in_place,
@@ -100,7 +101,7 @@ class OpenShard:
             return None
         (column,) = self._parsed
         large = self.shard.decoded.get(column.name, 0) >= max(_BLOB_BYTES * self.shard.records, 1)
-        wanted = column.dtype == pa.binary() and not column.shape and large and self._dominates(column)
+        wanted = column.is_bytes and large and self._dominates(column)
         return column if wanted and self.footer.schema.field(column.name).type == pa.binary() else None
 
     @property
@@ -278,9 +279,9 @@ class OpenShard:
                 open_file(held, metadata, **options).read_row_groups(numbers, leaves, use_threads=False)
                 for leaves, options in self._readings(columns)
             ]
-            return self._conformed(tables, columns, rows, groups)
+            return self._converted(tables, columns, rows, groups)
 
-    def _conformed(
+    def _converted(
         self, tables: Sequence[pa.Table], columns: Sequence[Column], rows: int, groups: Sequence[int]
     ) -> Arrays:
         if any(table.num_rows != rows for table in tables):
@@ -294,7 +295,7 @@ class OpenShard:
                     pieces = [exact_times(found[0].combine_chunks(), found[1].combine_chunks(), column)]
                 else:
                     pieces = found[0].chunks if found else [self._absent(column, rows)]
-                arrays[column.name] = [conform(piece, column) for piece in pieces if len(piece)]
+                arrays[column.name] = [convert(piece, column) for piece in pieces if len(piece)]
         return arrays
 
     def _absent(self, column: Column, rows: int) -> pa.Array:
@@ -302,7 +303,8 @@ class OpenShard:
         value = partition_values(self.shard.path).get(column.name)
         if value is None:
             return pa.nulls(rows, column.arrow)
-        return pa.repeat(conform(pa.array([value]), column)[0], rows)
+        stored = column.dtype if column.stored_dtype is None else column.stored_dtype
+        return pa.repeat(convert(pa.array([value]), Column(column.name, stored))[0], rows)
 
     def stream(self, group: int, batch_bytes: int) -> Generator[tuple[int, Arrays], None, None]:
         """One row group in batches of bounded size, each with its number of rows."""
@@ -320,10 +322,10 @@ class OpenShard:
                 batches = [next(batches, None) for batches in passes]
                 tables = [pa.table({}) if batch is None else pa.Table.from_batches([batch]) for batch in batches]
                 rows = min(max(tables[0].num_rows, 1) if tables else step, left)
-                yield rows, self._conformed(tables, self._schema, rows, [group])
+                yield rows, self._converted(tables, self._schema, rows, [group])
                 left -= rows
 
-    def _refetch(self, start: int, end: int, groups: Sequence[int], allocate: Allocate = from_heap) -> pa.Buffer:
+    def _refetch(self, start: int, end: int, groups: Sequence[int]) -> pa.Buffer:
         return self._store.rechecking(lambda: self._fetch(start, end, groups))
 
     def record_bytes(self, group: int) -> float:

@@ -11,11 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardstream.columns.arrays import measure
+from shardstream.columns.casting import cast
 from shardstream.columns.schema import Column, Schema
-from shardstream.columns.values import measure
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
-from shardstream.formats.parquet.casting import cast_exactly
 from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD_BYTES, Footer, footer_cuts
 from shardstream.formats.parquet.index import MARK_BYTES, ParquetIndex
 from shardstream.formats.parquet.layout import is_raw, plain_bytes, record_bytes, stored_type, to_raw
@@ -156,7 +156,7 @@ class ParquetWriter:
         arrays, sizes, shared = [], np.zeros(batch.num_rows, np.int64), 0
         for number, array in enumerate(batch.columns):
             column = self._columns[number] = _widened(self._columns[number], array)
-            arrays.append(to_raw(array, column) if is_raw(column) else cast_exactly(array, self._stored[number].type))
+            arrays.append(to_raw(array, column) if is_raw(column) else cast(array, self._stored[number].type))
             size = record_bytes(arrays[-1])
             if isinstance(size, int):
                 shared += size

@@ -1,19 +1,25 @@
 """One column's way from the form that a shard stores to the type that the reader delivers: exactly, or with an error.
 
-Dense numbers are decoded straight into their array. All else but single strings goes through Arrow and `to_values`,
-so that it comes out as it does from Parquet. Errors here name the column; the window finds and names the record.
+Dense numbers are decoded straight into their array, and single byte strings stay in the window. All else goes through
+Arrow and `convert`, as it does from Parquet.
+Errors here name the column; the window finds and names the record.
 """
 
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import Column
-from shardstream.columns.values import exact_numbers, not_utf8, shapes_from_counts, to_arrays, to_lists, to_values
+from shardstream.columns.arrays import make_arrays, make_lists
+from shardstream.columns.buffers import ByteSlices, Values, from_arrow
+from shardstream.columns.casting import cast_numbers
+from shardstream.columns.converting import check_values, convert, reshape
+from shardstream.columns.errors import ConversionError, mismatch
+from shardstream.columns.schema import Column, is_time, list_items
 from shardstream.errors import SchemaError
 from shardstream.formats.tfrecord import layout
 from shardstream.formats.tfrecord.json_values import from_json
@@ -33,8 +39,8 @@ class ColumnReader:
         self._json = layout.is_json(stored)
         self._element = layout.element_of(stored)
         self._kind, self.dtype = self._decode_as()
-        self._single = self._kind in (Kind.BYTES, Kind.TEXT) and layout.is_string(wanted.dtype) and not wanted.shape
-        self.dense = wanted.dense and self._section == Section.CONTEXT and self._kind not in (Kind.BYTES, Kind.TEXT)
+        self._single = self._kind == Kind.BYTES and wanted.is_bytes
+        self.dense = wanted.dense and self._section == Section.CONTEXT and self._kind != Kind.BYTES
         self.slots = [self._slot()]
         reshaped = len(wanted.shape) != len(stored.shape) and not pa.types.is_null(self._element)
         if layout.has_shape_feature(stored) and (_is_nested(wanted) or not reshaped):
@@ -43,14 +49,13 @@ class ColumnReader:
 
     def _decode_as(self) -> tuple[Kind, np.dtype]:
         """The slot's kind, and the type of the numbers that it yields."""
-        if self._section == Section.WHOLE_RECORD and (self.stored.dtype, self.wanted.dtype) != (pa.binary(),) * 2:
+        if self._section == Section.WHOLE_RECORD and not (self.stored.is_bytes and self.wanted.is_bytes):
             raise self.mismatch("whole records, which are bytes")
         kind, numbers, target = layout.kind_of(self.stored), layout.numbers_of(self._element), self.wanted.numpy
         if numbers is None:
             if self._element == pa.binary() and target is not None and self._section == Section.CONTEXT:
                 return Kind.RAW, target
-            text = layout.element_of(self.wanted) == pa.string() and not self._json
-            return Kind.TEXT if text else Kind.BYTES, np.dtype(np.uint8)
+            return Kind.BYTES, np.dtype(np.uint8)
         if kind == Kind.RAW:
             return Kind.BYTES if self.wanted.dtype == pa.binary() else kind, numbers
         if kind == Kind.FLOATS:
@@ -71,7 +76,7 @@ class ColumnReader:
         return Slot(layout.key_of(self.stored), self._section, self._kind, size, low, high, width)
 
     def mismatch(self, found: str) -> SchemaError:
-        return SchemaError(f"column {self.wanted.name!r} is {self.wanted.type_text}, but it holds {found}")
+        return mismatch(self.wanted, found)
 
     def allocate(self, records: int) -> np.ndarray:
         try:
@@ -86,51 +91,59 @@ class ColumnReader:
             self._stated_shapes(shape, np.full(len(array), array.size // max(len(array), 1)))
         return self._exactly(array)
 
-    def finish(self, result: Ragged, shape: Ragged | None) -> Any:
+    def finish(self, result: Ragged, shape: Ragged | None) -> Values:
         counts, steps, values = np.frombuffer(result[0], np.int64), np.frombuffer(result[1], np.int64), result[2]
         absent = counts < 0
         if not self.wanted.nullable and absent.any():
             raise self.mismatch("no value")
-        if self._kind == Kind.TEXT and None in values:
-            raise not_utf8(self.wanted)
+        if self._kind == Kind.BYTES:
+            values = ByteSlices(values[0], np.frombuffer(values[1], np.int64).reshape(-1, 2))
         if self._section == Section.SEQUENCE:
             return self._delivered(self._sequences(self._items(values), counts, steps))
         if self._json or self._single:
             self._check_counts(counts[~absent], 1)
-            found = iter(values)
-            values = [None if gone else next(found) for gone in absent.tolist()] if absent.any() else values
-            return self._delivered(from_json(values, self.wanted.arrow, self.wanted.name)) if self._json else values
+            if absent.any():
+                slices = np.full((len(counts), 2), -1, np.int64)
+                slices[~absent] = values.slices
+                values = ByteSlices(values.chunks, slices)
+            if not self._json:
+                return values
+            return self._delivered(from_json(values.to_list(), self.stored.arrow, self.wanted.name))
         counts = counts[~absent]
         if self._kind == Kind.RAW:
             if (odd := counts % self.dtype.itemsize).any():
                 raise self.mismatch(f"a value of {counts[odd > 0][0]} bytes")
             counts = counts // self.dtype.itemsize
         shapes = self._shapes_from_counts(counts) if shape is None else self._stated_shapes(shape, counts)
-        return self._delivered(to_arrays(self._items(values), shapes, absent))
+        return self._delivered(make_arrays(self._items(values), shapes, absent))
 
     def _items(self, values: Any) -> pa.Array:
         if pa.types.is_null(self._element):
-            if values:
+            if len(values):
                 raise self.mismatch("a bytes_list")
             return pa.nulls(0)
-        if self._kind in (Kind.BYTES, Kind.TEXT):
-            return pa.array(values, pa.large_string() if self._kind == Kind.TEXT else pa.large_binary())
+        if self._kind == Kind.BYTES:  # `check_values` sees to it that text is UTF-8
+            text = list_items(self.wanted.dtype)[0] == pa.string()
+            return values.to_arrow().view(pa.large_string() if text else pa.large_binary())
         items = pa.array(self._exactly(np.frombuffer(values, self.dtype)))
-        return items.view(self._element) if layout.is_time(self._element) and self.wanted.numpy is None else items
+        return items.view(self._element) if is_time(self._element) and self.wanted.numpy is None else items
 
     def _exactly(self, numbers: np.ndarray) -> np.ndarray:
-        if self._kind == Kind.RAW and numbers.dtype == bool and (numbers.view(np.uint8) > 1).any():
-            raise self.mismatch("a byte that is neither 0 nor 1")
-        return exact_numbers(numbers, self.wanted)
+        if self._kind == Kind.RAW and numbers.dtype == bool:
+            numbers = numbers.view(np.uint8) != 0
+        try:
+            return numbers if self.wanted.numpy is None else cast_numbers(numbers, self.wanted.numpy)
+        except ConversionError as error:
+            raise self.mismatch(str(error).removeprefix("holds ")) from None
 
     def _check_counts(self, counts: np.ndarray, expected: int | np.ndarray) -> None:
         if (wrong := counts != expected).any():
             raise self.mismatch(f"a list of {counts[wrong][0]} values")
 
     def _shapes_from_counts(self, counts: np.ndarray) -> np.ndarray:
-        shapes = shapes_from_counts(counts, self.stored.shape if _is_nested(self.wanted) else self.wanted.shape)
-        self._check_counts(counts, shapes.prod(axis=1))
-        return shapes
+        return reshape(
+            counts, replace(self.wanted, shape=self.stored.shape) if _is_nested(self.wanted) else self.wanted
+        )
 
     def _stated_shapes(self, shape: Ragged, counts: np.ndarray) -> np.ndarray:
         """The shapes in the companion feature, checked against the items of the records that have the column."""
@@ -138,9 +151,8 @@ class ColumnReader:
         if not np.array_equal(ranks[ranks >= 0], np.full(len(counts), rank)):
             raise self.mismatch("an array without its shape")
         shapes = np.frombuffer(shape[2], np.int64).reshape(-1, rank)
-        shapes = np.pad(
-            shapes, [(0, 0), (0, max(0, len(self.wanted.shape) - rank))]
-        )  # inside lists that were all empty
+        unstated = max(0, len(self.wanted.shape) - rank)  # the dimensions inside lists that were all empty
+        shapes = np.pad(shapes, [(0, 0), (0, unstated)])
         lists = shapes.cumprod(axis=1, dtype=float)
         wrong = (lists[:, -1] != counts) | (lists.max(axis=1) > np.maximum(counts, MAX_EMPTY_LISTS))
         for depth, size in enumerate(self.wanted.shape):
@@ -153,18 +165,19 @@ class ColumnReader:
     def _sequences(self, items: pa.Array, counts: np.ndarray, steps: np.ndarray) -> pa.Array:
         if len(self.wanted.shape) == 1:
             self._check_counts(np.maximum(steps, 0), 1)
-            return to_lists(items, counts)
+            return _lists(items, counts)
         for size in self.wanted.shape[1:]:
             self._check_counts(steps, np.maximum(steps, 0) if size is None else size)
-        return to_lists(to_lists(items, steps), counts)
+        return _lists(_lists(items, steps), counts)
 
-    def _delivered(self, array: pa.Array) -> Any:
-        if _is_nested(self.wanted) and not self._json:
-            try:
-                array = array.cast(self.wanted.dtype)
-            except pa.ArrowException as error:
-                raise self.mismatch(f"a value of type {self.stored.type_text}") from error
-        return to_values(array, self.wanted)
+    def _delivered(self, array: pa.Array) -> Values:
+        check_values(array := convert(array, self.wanted, large=True), self.wanted)
+        return from_arrow(array, self.wanted)
+
+
+def _lists(items: pa.Array, counts: np.ndarray) -> pa.Array:
+    """Lists of these lengths, and a null for each -1."""
+    return make_lists(np.maximum(counts, 0), items, counts < 0, large=True)
 
 
 def _is_nested(column: Column) -> bool:

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.buffers import Columns, Values, from_arrow
+from shardstream.columns.errors import mismatch
 from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DataError, SchemaError
-from shardstream.formats import Columns
 from shardstream.formats.tfrecord import layout
 from shardstream.formats.tfrecord.columns import ColumnReader
 from shardstream.native.codec import OFFSET_BITS, Buffer, Fault, Kind, Section, Slot, Usage, get_codec
@@ -87,7 +88,7 @@ def _check_bytes(stored: Column, dataset_type: pa.DataType | None, wanted: Colum
         )
 
 
-def _nulls(column: Column, count: int) -> list[None]:
+def _nulls(column: Column, count: int) -> Values:
     if not column.nullable:
-        raise SchemaError(f"column {column.name!r} is {column.type_text}, but it holds no value")
-    return [None] * count
+        raise mismatch(column, "no value")
+    return from_arrow(pa.nulls(count), column)

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardstream.columns.schema import is_time
 from shardstream.errors import SchemaError
-from shardstream.formats.tfrecord.layout import is_time
 
 _Convert = Callable[[Any], Any]
 
@@ -30,7 +30,6 @@ def to_json(array: pa.Array) -> pa.Array:
 
 
 def from_json(texts: Sequence[bytes | None], dtype: pa.DataType, name: str) -> pa.Array:
-    """`dtype` may be wider than the type that the text was written from."""
     convert = _converter(dtype, _leaf_from_json)
     try:
         return pa.array([None if text is None else convert(json.loads(text)) for text in texts], dtype)

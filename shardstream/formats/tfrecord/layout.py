@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import Column, Schema
+from shardstream.columns.schema import Column, Schema, is_string, is_time, numpy_type
 from shardstream.errors import SchemaError
 from shardstream.native.codec import Kind, Section
 
@@ -27,14 +27,6 @@ MIXED = "mixed:"  # a feature of several kinds, which no type holds; the rest of
 
 RECORD_COLUMN = Column("__record__", pa.binary(), encoding=RECORD)
 KIND_NAMES = {Kind.BYTES: "bytes_list", Kind.FLOATS: "float_list", Kind.INTS: "int64_list"}
-
-
-def is_time(dtype: pa.DataType) -> bool:
-    return pa.types.is_temporal(dtype) and not pa.types.is_interval(dtype)
-
-
-def is_string(dtype: pa.DataType) -> bool:
-    return dtype in (pa.string(), pa.binary())
 
 
 def is_mixed(column: Column) -> bool:
@@ -80,7 +72,7 @@ def is_json(column: Column) -> bool:
 
 def numbers_of(dtype: pa.DataType) -> np.dtype | None:
     """The NumPy type of numbers and bools, and of the counts behind dates and times."""
-    return np.dtype(f"int{dtype.bit_width}") if is_time(dtype) else Column("", dtype).numpy
+    return np.dtype(f"int{dtype.bit_width}") if is_time(dtype) else numpy_type(dtype)
 
 
 def kind_of(column: Column) -> Kind:

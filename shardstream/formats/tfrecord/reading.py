@@ -8,9 +8,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from shardstream.columns.buffers import Columns, join
 from shardstream.columns.schema import Schema
 from shardstream.errors import DamagedError, DataError, NotFoundError
-from shardstream.formats import Block, Columns, RunAll, in_turn
+from shardstream.formats import Block, RunAll, in_turn
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
@@ -33,7 +34,7 @@ class _Fetched(NamedTuple):
 
 class TFRecordReader:
     def __init__(self, catalog: Catalog, schema: Schema) -> None:
-        self._catalog, self._schema = catalog, schema
+        self._catalog, self.schema = catalog, schema
         self._shards = SharedCache[tuple[IndexedShard, Decoder]](_INDEX_CACHE_BYTES, lambda pair: pair[0].index.weight)
         self._decoders = SharedCache[Decoder](_KEPT_DECODERS, lambda _: 1)
         self._cursors = Cursors[InflatingCursor]()
@@ -77,11 +78,11 @@ class TFRecordReader:
 
     def _decoder(self, index: TFRecordIndex, place: str) -> Decoder:
         dataset = self._catalog.manifest.schema
-        features = {column.name for column in self._schema if column.encoding != RECORD}
+        features = {column.name for column in self.schema if column.encoding != RECORD}
         strict = index.sampled and features == {column.name for column in dataset}
         try:
             return Decoder(
-                decode_layout(index.layout) if index.layout else dataset, dataset, self._schema, strict=strict
+                decode_layout(index.layout) if index.layout else dataset, dataset, self.schema, strict=strict
             )
         except DataError as error:
             raise type(error)(f"{place}: {error}") from error
@@ -125,8 +126,7 @@ class TFRecordWindow:
             return self._decoders[0].decode(self._chunks, places)
         groups = self._groups[places >> OFFSET_BITS]
         parts = [self._decoders[group].decode(self._chunks, places[groups == group]) for group in np.unique(groups)]
-        back = groups.argsort(kind="stable").argsort()
-        return {name: _reordered([part[name] for part in parts], back) for name in parts[0]}
+        return join(parts, groups.argsort(kind="stable").argsort())
 
     def _blame(self, rows: np.ndarray, error: DataError) -> NoReturn:
         """Raise the error of the first record that fails by itself, with that record named."""
@@ -152,10 +152,3 @@ class TFRecordWindow:
         except DataError as error:
             return error
         return None
-
-
-def _reordered(parts: list[Any], order: np.ndarray) -> Any:
-    if isinstance(parts[0], np.ndarray):
-        return np.concatenate(parts)[order]
-    values = [value for part in parts for value in part]
-    return [values[at] for at in order.tolist()]

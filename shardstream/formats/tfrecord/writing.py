@@ -10,8 +10,8 @@ from typing import BinaryIO
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import Column, Schema
-from shardstream.columns.values import byte_spans, measure
+from shardstream.columns.arrays import byte_spans, measure, null_mask, without_nulls
+from shardstream.columns.schema import Column, Schema, is_time
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
 from shardstream.formats.tfrecord import layout
@@ -119,8 +119,8 @@ def _fields(column: Column, array: pa.Array) -> tuple[list[Field], int]:
     if array.null_count == len(array):
         return [], 0
     key, kind = layout.key_of(column), layout.kind_of(column)
-    present = array.is_valid().to_numpy(zero_copy_only=False) if array.null_count else None
-    items = array if present is None else array.drop_null()
+    nulls, items = null_mask(array), without_nulls(array)
+    present = None if nulls is None else ~nulls
     counts, shape_fields = None, []
     if layout.is_json(column):
         items = to_json(items)
@@ -135,7 +135,7 @@ def _fields(column: Column, array: pa.Array) -> tuple[list[Field], int]:
     if kind == Kind.BYTES:
         data, offsets = byte_spans(items)
         return [Field(key, kind, data, present, _row_offsets(counts, present), offsets), *shape_fields], len(data)
-    if layout.is_time(items.type):
+    if is_time(items.type):
         items = items.view(pa.from_numpy_dtype(layout.numbers_of(items.type)))
     numbers = items.to_numpy(zero_copy_only=False)
     if kind == Kind.RAW:

@@ -13,8 +13,8 @@ enum { HEADER_BYTES = 12, FRAME_BYTES = 16 };
 #define MAX_FEATURES 100000
 #define OFFSET_BITS 40 /* a record's place is its chunk's number above its offset in that chunk */
 
-/* The first three kinds are Feature's field numbers. The others are ways to deliver a bytes_list. */
-enum { NO_KIND, BYTES, FLOATS, INTS, TEXT, RAW };
+/* The first three kinds are Feature's field numbers. RAW delivers the one value of a bytes_list as numbers. */
+enum { NO_KIND, BYTES, FLOATS, INTS, RAW };
 /* The last two sections are SequenceExample's field numbers. */
 enum { WHOLE_RECORD, CONTEXT, SEQUENCE };
 enum { SCANNED, CUT_SHORT, BAD_LENGTH, BAD_PAYLOAD, TOO_LARGE };
@@ -52,8 +52,8 @@ bool pin(PyObject *pins, PyObject *object, Cursor *memory);
 bool pin_writable(PyObject *pins, PyObject *object, Vector *memory);
 
 /* kernels.c */
-PyObject *bytes_list(const Cursor *spans, size_t count);
-PyObject *kernel_to_bytes(PyObject *module, PyObject *views);
+PyObject *kernel_to_strings(PyObject *module, PyObject *args);
+PyObject *kernel_join_slices(PyObject *module, PyObject *args);
 PyObject *kernel_gather(PyObject *module, PyObject *args);
 PyObject *kernel_scatter(PyObject *module, PyObject *args);
 PyObject *kernel_crc32c(PyObject *module, PyObject *args);

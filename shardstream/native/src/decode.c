@@ -10,7 +10,7 @@ typedef struct {
     Sink sink;
     uint8_t *out;
     size_t width; /* items a record, if the sink is fixed */
-    Vector counts, steps;
+    Vector counts, steps, slices;
 } Slot;
 
 typedef struct {
@@ -111,6 +111,18 @@ INLINE bool locate(const Job *job, size_t row, Cursor *frame) {
     return take(frame, place & ((1ull << OFFSET_BITS) - 1), &before);
 }
 
+/* Byte strings stay where they are. Note the place and length of each that a slot found in this row. */
+static int keep_slices(const Job *job, Slot *slot, size_t row) {
+    uint64_t chunk = load64(job->places.at + 8 * row) >> OFFSET_BITS;
+    const Cursor *spans = (const Cursor *)slot->sink.values.data;
+    for (size_t n = 0; n < slot->sink.values.size / sizeof *spans; n++) {
+        uint64_t slice[2] = {chunk << OFFSET_BITS | (uint64_t)(spans[n].at - job->chunks[chunk].at), remaining(spans[n])};
+        if (!vector_push(&slot->slices, slice, sizeof slice)) return NO_MEMORY;
+    }
+    slot->sink.values.size = 0;
+    return FINE;
+}
+
 static int decode_rows(Job *job) {
     size_t rows = remaining(job->places) / 8;
     for (size_t row = 0; row < rows; row++) {
@@ -126,7 +138,8 @@ static int decode_rows(Job *job) {
         if (fault) return fault;
         for (Slot *slot = job->slots, *end = slot + job->slot_count; slot < end; slot++) {
             bool done = slot->single ? slot->found.at && read_single(slot, row) : slot->sink.kind == NO_KIND;
-            if (!done && (fault = read_slot(slot, row, payload))) {
+            if (!done && ((fault = read_slot(slot, row, payload)) ||
+                          (slot->sink.kind == BYTES && (fault = keep_slices(job, slot, row))))) {
                 job->slot = slot - job->slots;
                 return fault;
             }
@@ -182,28 +195,11 @@ static bool set_up_slot(Job *job, Py_ssize_t number, PyObject *spec, PyObject *o
 
 static PyObject *bytearray_of(Vector v) { return PyByteArray_FromStringAndSize((char *)v.data, (Py_ssize_t)v.size); }
 
-/* A list of bytes or str. Text that is not UTF-8 comes as None, and the caller names its record. */
-static PyObject *strings_of(const Sink *sink) {
-    const Cursor *spans = (const Cursor *)sink->values.data;
-    size_t count = sink->values.size / sizeof *spans;
-    if (sink->kind != TEXT) return bytes_list(spans, count);
-    PyObject *list = PyList_New((Py_ssize_t)count);
-    for (size_t n = 0; list && n < count; n++) {
-        PyObject *item = PyUnicode_DecodeUTF8((const char *)spans[n].at, (Py_ssize_t)remaining(spans[n]), NULL);
-        if (!item && PyErr_ExceptionMatches(PyExc_UnicodeDecodeError)) {
-            PyErr_Clear();
-            item = Py_NewRef(Py_None);
-        }
-        if (!item || PyList_SetItem(list, (Py_ssize_t)n, item)) Py_CLEAR(list);
-    }
-    return list;
-}
-
-static PyObject *result_of(const Slot *slot) {
+static PyObject *result_of(const Slot *slot, PyObject *chunks) {
     if (slot->sink.fixed || slot->sink.kind == NO_KIND) return Py_NewRef(Py_None);
-    bool strings = slot->sink.kind == BYTES || slot->sink.kind == TEXT;
     PyObject *counts = bytearray_of(slot->counts), *steps = counts ? bytearray_of(slot->steps) : NULL;
-    PyObject *values = !steps ? NULL : strings ? strings_of(&slot->sink) : bytearray_of(slot->sink.values);
+    PyObject *values = steps ? bytearray_of(slot->sink.kind == BYTES ? slot->slices : slot->sink.values) : NULL;
+    if (values && slot->sink.kind == BYTES) values = Py_BuildValue("ON", chunks, values);
     PyObject *result = values ? PyTuple_Pack(3, counts, steps, values) : NULL;
     Py_XDECREF(counts);
     Py_XDECREF(steps);
@@ -225,7 +221,7 @@ static PyObject *run(Job *job, PyObject *slots, PyObject *outputs, PyObject *chu
     if (fault == NO_MEMORY) return PyErr_NoMemory();
     PyObject *results = PyList_New(fault ? 0 : job->slot_count);
     for (Py_ssize_t n = 0; results && !fault && n < job->slot_count; n++) {
-        PyObject *result = result_of(&job->slots[n]);
+        PyObject *result = result_of(&job->slots[n], chunks);
         if (!result || PyList_SetItem(results, n, result)) Py_CLEAR(results);
     }
     return results ? Py_BuildValue("innN", fault, fault ? job->row : -1, job->slot, results) : NULL;
@@ -248,6 +244,7 @@ PyObject *codec_decode(PyObject *module, PyObject *args) {
         if (!job.slots[n].sink.fixed) free(job.slots[n].sink.values.data);
         free(job.slots[n].counts.data);
         free(job.slots[n].steps.data);
+        free(job.slots[n].slices.data);
     }
     keys_free(&job.keys);
     free(job.slots);

@@ -72,7 +72,7 @@ typedef struct {
     size_t item_size;
     int64_t low, high;
     bool fixed; /* `values` cannot grow: values past its end are counted and not stored */
-    Vector values; /* numbers, RAW bytes, or a Cursor for each BYTES or TEXT value */
+    Vector values; /* numbers, RAW bytes, or a Cursor for each BYTES value */
 } Sink;
 
 typedef struct {
@@ -81,7 +81,7 @@ typedef struct {
     bool out_of_range;
 } Tally;
 
-INLINE int stored_kind(int kind) { return kind == TEXT || kind == RAW ? BYTES : kind; }
+INLINE int stored_kind(int kind) { return kind == RAW ? BYTES : kind; }
 
 INLINE void store_integer(uint8_t *out, size_t size, int64_t value) {
     if (size == 8) memcpy(out, &value, 8);

@@ -1,24 +1,7 @@
-/* Checksums and copies that run without the GIL. They know no format: formats/kernels.py lends them to Parquet too. */
+/* Checksums and copies that run without the GIL. They know no format. kernels.py describes them. */
 #include "codec.h"
 
 enum { LARGE_COPY = 1 << 16 }; /* below this, getting the GIL back takes longer than the work */
-
-PyObject *bytes_list(const Cursor *spans, size_t count) {
-    size_t total = 0;
-    char **targets = malloc((count + 1) * sizeof *targets);
-    PyObject *list = targets ? PyList_New((Py_ssize_t)count) : PyErr_NoMemory();
-    for (size_t n = 0; list && n < count; n++) {
-        PyObject *item = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)remaining(spans[n]));
-        if (item) targets[n] = PyBytes_AsString(item);
-        if (!item || PyList_SetItem(list, (Py_ssize_t)n, item)) Py_CLEAR(list);
-        total += remaining(spans[n]);
-    }
-    PyThreadState *released = list && total >= LARGE_COPY ? PyEval_SaveThread() : NULL;
-    for (size_t n = 0; list && n < count; n++) memcpy(targets[n], spans[n].at, remaining(spans[n]));
-    if (released) PyEval_RestoreThread(released);
-    free(targets);
-    return list;
-}
 
 /* The memory of each of a list of buffers, to be freed by the caller; null after an error. */
 static Cursor *pin_all(PyObject *pins, PyObject *views, size_t *count) {
@@ -36,20 +19,94 @@ static Cursor *pin_all(PyObject *pins, PyObject *views, size_t *count) {
     return spans;
 }
 
-PyObject *kernel_to_bytes(PyObject *module, PyObject *views) {
-    size_t count;
-    PyObject *pins = PyList_New(0);
-    Cursor *spans = pin_all(pins, views, &count);
-    PyObject *list = spans ? bytes_list(spans, count) : NULL;
-    Py_XDECREF(pins);
-    free(spans);
-    return list;
-}
-
 static bool row_at(const Cursor *chunks, size_t count, uint64_t place, size_t size, Cursor *row) {
     if (place >> OFFSET_BITS >= count) return false;
     Cursor chunk = chunks[place >> OFFSET_BITS], before;
     return take(&chunk, place & (((uint64_t)1 << OFFSET_BITS) - 1), &before) && take(&chunk, size, row);
+}
+
+/* The memory of each (place, length) pair, to be freed by the caller; null after an error. A negative length is a null
+ * value, and gives a null cursor. Only the chunks that are used are pinned, since a window has hundreds. */
+static Cursor *pin_slices(PyObject *pins, PyObject *views, PyObject *table, Cursor *slices, size_t *count) {
+    if (!pins || !pin(pins, table, slices)) return NULL;
+    size_t chunk_count = (size_t)PyTuple_Size(views), done = 0;
+    *count = remaining(*slices) / 16;
+    Cursor *spans = calloc(*count + chunk_count + 1, sizeof *spans);
+    if (!spans) return (Cursor *)PyErr_NoMemory();
+    for (Cursor *chunks = spans + *count; done < *count; done++) {
+        uint64_t place = load64(slices->at + 16 * done), size = load64(slices->at + 16 * done + 8);
+        uint64_t number = place >> OFFSET_BITS;
+        if ((int64_t)size < 0) continue;
+        if (number < chunk_count && !chunks[number].at &&
+            !pin(pins, PyTuple_GetItem(views, (Py_ssize_t)number), &chunks[number]))
+            break;
+        if (size > SIZE_MAX || !row_at(chunks, chunk_count, place, (size_t)size, &spans[done])) {
+            PyErr_Format(PyExc_IndexError, "slice %zu is outside its chunk", done);
+            break;
+        }
+    }
+    if (done == *count) return spans;
+    free(spans);
+    return NULL;
+}
+
+/* One value. Where its bytes are still to be copied, `target` is set to their place. */
+static PyObject *string_of(Cursor span, PyObject *chunk, bool text, char **target) {
+    Py_ssize_t size = (Py_ssize_t)remaining(span);
+    if (text) return PyUnicode_DecodeUTF8((const char *)span.at, size, "surrogatepass");
+    if (PyBytes_CheckExact(chunk) && PyBytes_Size(chunk) == size) return Py_NewRef(chunk);
+    PyObject *item = PyBytes_FromStringAndSize(NULL, size);
+    if (item) *target = PyBytes_AsString(item);
+    return item;
+}
+
+PyObject *kernel_to_strings(PyObject *module, PyObject *args) {
+    PyObject *views, *table;
+    int text;
+    if (!PyArg_ParseTuple(args, "O!Op", &PyTuple_Type, &views, &table, &text)) return NULL;
+    size_t count, total = 0;
+    PyObject *pins = PyList_New(0);
+    Cursor slices, *spans = pin_slices(pins, views, table, &slices, &count);
+    char **targets = spans ? calloc(count + 1, sizeof *targets) : NULL;
+    PyObject *list = targets ? PyList_New((Py_ssize_t)count) : spans ? PyErr_NoMemory() : NULL;
+    for (size_t n = 0; list && n < count; n++) {
+        Py_ssize_t number = (Py_ssize_t)(load64(slices.at + 16 * n) >> OFFSET_BITS);
+        PyObject *chunk = spans[n].at ? PyTuple_GetItem(views, number) : NULL;
+        PyObject *item = chunk ? string_of(spans[n], chunk, text, &targets[n]) : spans[n].at ? NULL : Py_NewRef(Py_None);
+        if (!item || PyList_SetItem(list, (Py_ssize_t)n, item)) Py_CLEAR(list);
+        if (targets[n]) total += remaining(spans[n]);
+    }
+    PyThreadState *released = list && total >= LARGE_COPY ? PyEval_SaveThread() : NULL;
+    for (size_t n = 0; list && n < count; n++)
+        if (targets[n]) memcpy(targets[n], spans[n].at, remaining(spans[n]));
+    if (released) PyEval_RestoreThread(released);
+    Py_XDECREF(pins);
+    free(targets);
+    free(spans);
+    return list;
+}
+
+PyObject *kernel_join_slices(PyObject *module, PyObject *args) {
+    PyObject *views, *table, *out_object, *result = NULL;
+    if (!PyArg_ParseTuple(args, "O!OO", &PyTuple_Type, &views, &table, &out_object)) return NULL;
+    size_t count, done = 0;
+    PyObject *pins = PyList_New(0);
+    Cursor slices, *spans = pin_slices(pins, views, table, &slices, &count);
+    Vector out;
+    if (spans && pin_writable(pins, out_object, &out)) {
+        PyThreadState *released = out.capacity >= LARGE_COPY ? PyEval_SaveThread() : NULL;
+        for (; done < count; done++) {
+            size_t size = spans[done].at ? remaining(spans[done]) : 0;
+            if (size > out.capacity - out.size) break;
+            if (size) memmove(out.data + out.size, spans[done].at, size);
+            out.size += size;
+        }
+        if (released) PyEval_RestoreThread(released);
+        result = done == count ? Py_NewRef(Py_None) : PyErr_Format(PyExc_IndexError, "slice %zu does not fit", done);
+    }
+    Py_XDECREF(pins);
+    free(spans);
+    return result;
 }
 
 PyObject *kernel_gather(PyObject *module, PyObject *args) {

@@ -12,13 +12,14 @@ import numpy as np
 
 from shardstream.building.receipts import Skipped
 from shardstream.building.status import BuildStatus, build_status, skipped_inputs
+from shardstream.columns.buffers import join
 from shardstream.datasets.finding import name_source
 from shardstream.datasets.opening import open_catalog
 from shardstream.errors import AccessError, DataError, NotFoundError, UsageError
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.files import Files
 from shardstream.manifest import Manifest, latest_version
-from shardstream.reading.chunks import Chunk, join
+from shardstream.reading.chunks import Chunk
 from shardstream.storage import Store
 from shardstream.tools.inspection.advice import Advice, Adviser
 from shardstream.tools.inspection.dryrun import DryRun, dry_run

@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardstream.building.inference.arrays import cast, measure
+from shardstream.building.inference.arrays import infer_column
 from shardstream.building.inference.values import to_arrow
 from shardstream.building.sources.base import record_values
 from shardstream.building.sources.options import SourceOptions
+from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError, brief
 from shardstream.columns.schema import Column
 
@@ -120,7 +121,7 @@ def _convert(cells: pa.Array, reading: CellFormat) -> pa.Array:
     """Raises if any cell does not fit."""
     column, dtype = reading.column, reading.column.arrow
     if types.is_nested(dtype):
-        return cast(to_arrow([cell and json.loads(cell) for cell in cells.to_pylist()], dtype), dtype)
+        return cast(to_arrow([cell and json.loads(cell) for cell in cells.to_pylist()], dtype), dtype, declared=True)
     if types.is_boolean(dtype):
         found = pc.index_in(pc.ascii_lower(cells), pa.array(list(_TRUTH)))
         if found.null_count > cells.null_count:
@@ -134,7 +135,7 @@ def _convert(cells: pa.Array, reading: CellFormat) -> pa.Array:
         if None in times:
             raise ValueError("not a date")
         parsed = pa.array(times, pa.timestamp("us", "UTC" if "%z" in reading.spelling else None))
-        return (parsed.cast(dtype) if types.is_date(dtype) else cast(parsed, dtype)).take(coded.indices)
+        return (parsed.cast(dtype) if types.is_date(dtype) else cast(parsed, dtype, declared=True)).take(coded.indices)
     if types.is_time(dtype):
         return pc.binary_join_element_wise("1970-01-01T", cells, "").cast(pa.timestamp("ns")).cast(dtype)
     return cells.cast(pa.int64()).cast(dtype) if types.is_duration(dtype) else cells.cast(dtype)
@@ -149,7 +150,7 @@ def _numbers(cells: pa.Array, reading: CellFormat) -> pa.Array:
     if mark == ",":
         cells = pc.replace_substring(cells, ",", ".")
     if types.is_floating(dtype):
-        return cast(cells.cast(pa.float64()), dtype)
+        return cast(cells.cast(pa.float64()), dtype, declared=True)
     try:
         return cells.cast(dtype)
     except pa.ArrowInvalid:
@@ -180,6 +181,6 @@ def retype(values: Sequence[Any], column: Column, options: SourceOptions) -> tup
     cells = [v if v is None or (isinstance(v, str) and v.isascii()) else json.dumps(v) for v in values]
     reading = CellFormat(column, (options.date_format or "") if types.is_temporal(column.dtype) else "")
     found, wrong = read_cells(pa.array(cells, pa.string()), reading, options)
-    return list(record_values(found, measure(column.name, found))), {
+    return list(record_values(found, infer_column(column.name, found))), {
         row: cell_fault(str(cells[row]), reading) for row in wrong
     }
