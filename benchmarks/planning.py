@@ -11,8 +11,9 @@ from typing import Any
 
 from benchmarks.contender import Epoch, Job, needs, started
 from shardstream.columns.schema import parse_column
-from shardstream.manifest import Manifest, Segment, Shard, digest, encode_manifest, manifest_path
+from shardstream.manifest import Manifest, Segment, Shard, encode_manifest, manifest_path
 from shardstream.order.settings import OrderSettings, Position, Shuffle, Topology
+from shardstream.storage.documents import digest
 
 SHARDS, RECORDS = 100_000, 10**10
 TOPOLOGY = Topology(1024, 8, 64)
@@ -37,8 +38,8 @@ def open_and_plan(job: Job) -> Epoch:
 
     def run() -> Iterator[int]:
         stream = Stream.open(job.path, OrderSettings(Shuffle()))
-        position = stream.checkpoints.load(stream.checkpoints.save(POSITIONS[job.workload]))
-        visit = next(stream.plan(position.on(POSITIONS[job.workload].topology)).reads(500, 3))
+        position = stream.order.load(stream.order.save(POSITIONS[job.workload]))
+        visit = next(stream.order.plan(position.on(POSITIONS[job.workload].topology)).reads(500, 3))
         yield len(BlockFinder(stream.catalogs[0].manifest, stream.settings).find(*visit.blocks[:2])[0])
 
     return run

@@ -25,8 +25,8 @@ if TYPE_CHECKING:
     from shardstream.building.api import build
     from shardstream.building.driver import BuildResult, Progress
     from shardstream.building.writer import ShardWriter
+    from shardstream.datasets.files import Files
     from shardstream.datasets.mix import Mix
-    from shardstream.formats.files import Files
     from shardstream.order.settings import Shuffle
     from shardstream.training.dataset import ShardedIterableDataset
     from shardstream.training.loader import StreamLoader
@@ -40,7 +40,7 @@ _LAZY = {
     "BuildResult": "building.driver",
     "Progress": "building.driver",
     "ShardWriter": "building.writer",
-    "Files": "formats.files",
+    "Files": "datasets.files",
     "Shuffle": "order.settings",
     "Mix": "datasets.mix",
     "ShardedIterableDataset": "training.dataset",

@@ -22,12 +22,12 @@ from shardstream.errors import DataError, UsageError
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.describing import describe_with
 from shardstream.formats.tfrecord.layout import RECORD_COLUMN
-from shardstream.manifest import Manifest
+from shardstream.formats.traits import FORMATS, TFRECORD
 from shardstream.native.portable import parse_record
-from shardstream.order.settings import Position
 from shardstream.storage import Entry, Store, expand
 from shardstream.training.dataset import ShardedIterableDataset
-from shardstream.training.shared_state import AdvancingBoard, SharedEpochState
+from shardstream.training.position import PositionTracker
+from shardstream.training.rank import RankFinder
 
 __all__ = ["MultiTFRecordDataset", "TFRecordDataset"]
 
@@ -45,7 +45,8 @@ class _PackageDataset(ShardedIterableDataset):
                 f"there is no argument {unknown[0]!r}. Beyond tfrecord's own, there are: {', '.join(known)}."
             )
         super().__init__(source, shuffle=shuffle, columns=[RECORD_COLUMN.name], transform=parse, **options)
-        self._board = AdvancingBoard()  # loops written for that package never call set_epoch
+        # Loops written for that package never call set_epoch.
+        self._tracker = PositionTracker(self._tracker.order, self._tracker.rank, self.batch_size, advancing=True)
 
 
 class TFRecordDataset(_PackageDataset):
@@ -103,8 +104,8 @@ class MultiTFRecordDataset(_PackageDataset):
 
     def __iter__(self) -> Iterator[Any]:
         first, self._lapped = super().__iter__(), False
-        begun = self._board.last_pass()
-        return self._endless(first, begun.start.epoch) if self.infinite and begun else first
+        begun = self._tracker.last_start
+        return self._endless(first, begun.epoch) if self.infinite and begun else first
 
     def state_dict(self, steps: int | None = None, *, num_workers: int | None = None) -> dict[str, Any]:
         if self._lapped and steps is None:
@@ -117,12 +118,11 @@ class MultiTFRecordDataset(_PackageDataset):
     def _endless(self, first: Iterator[Any], epoch: int) -> Iterator[Any]:
         yield from first
         later = copy.copy(self)
-        later.infinite, later._given_rank = False, self._rank
-        self._lapped = True
+        later.infinite, self._lapped = False, True
+        order, rank = self._tracker.order, RankFinder(self._tracker.rank())
         for lap in count(1):
-            later._board = SharedEpochState(
-                Position(epoch + lap * _LAP)
-            )  # this worker's alone: each laps in its own time
+            # This worker's alone, since each laps in its own time.
+            later._tracker = PositionTracker(order, rank, self.batch_size, epoch=epoch + lap * _LAP)
             records = iter(later)
             try:
                 yield next(records)
@@ -134,12 +134,12 @@ class MultiTFRecordDataset(_PackageDataset):
 def _open(data_path: _Path, index_path: _Path | None, options: Mapping[str, Any] | None) -> Catalog:
     if index_path is None:
         catalog = open_catalog(data_path, storage_options=options)
-        if catalog.manifest.format != "tfrecord":
+        if FORMATS[catalog.manifest.format] is not TFRECORD:
             raise DataError(f"{catalog.data.url} is not TFRecord. Read it with ShardedIterableDataset.")
         return catalog
     store, entry = _one_file(data_path, options)
     found = describe_with(store, entry, *_one_file(index_path, options))
-    return Catalog(Manifest.of("tfrecord", (RECORD_COLUMN,), [found.shard], version=0), store, store, found.files)
+    return Catalog.in_place(store, TFRECORD.name, (RECORD_COLUMN,), [found])
 
 
 def _one_file(path: _Path, options: Mapping[str, Any] | None) -> tuple[Store, Entry]:

@@ -7,36 +7,27 @@ in bulk, which keeps opening a dataset about as cheap as parsing the file.
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DamagedError, DataError, NotFoundError
+from shardstream.storage import Store
+from shardstream.storage.documents import decode_document, digest, encode_document
 
-if TYPE_CHECKING:
-    from shardstream.storage import Store
-
-FORMAT_VERSION = 1
 META_DIR = "_shardstream"
 FORMATS = ("tfrecord", "parquet", "files")
 MAX_MANIFEST_BYTES = 2**30
 MAX_RECORDS = 2**53
 
-_HEAD = re.compile(rb'\{"checksum":"([0-9a-f]{16})",')
 _ESCAPING_PATH = re.compile(r"[/\\\0]\.\.[/\\\0]|\0[/\\\0]")
-
-
-def digest(data: bytes | memoryview) -> str:
-    """The checksum of everything small that shardstream stores: 64 bits of SHA-256, in hex."""
-    return hashlib.sha256(data).hexdigest()[:16]
 
 
 class Segment(NamedTuple):
@@ -69,6 +60,11 @@ class Shard:
     @property
     def index_path(self) -> str:
         return f"{META_DIR}/index/{self.path}.{self.index}.idx"
+
+    @property
+    def text_index_path(self) -> str:
+        """Where the `offset length` lines that DALI reads are, if they were asked for."""
+        return f"{META_DIR}/text-index/{self.path}.idx"
 
     def unit_starts(self) -> np.ndarray:
         """The first record of each unit, and then the number of records."""
@@ -174,7 +170,6 @@ def _counts(values: list[Any]) -> np.ndarray:
 
 def encode_manifest(manifest: Manifest) -> bytes:
     head = {
-        "format_version": FORMAT_VERSION,
         "version": manifest.version,
         "format": manifest.format,
         "fingerprint": manifest.fingerprint,
@@ -184,34 +179,19 @@ def encode_manifest(manifest: Manifest) -> bytes:
     }
     compact = json.JSONEncoder(separators=(",", ":")).encode
     lines = ",\n".join(map(compact, manifest.entries))
-    body = f'{compact(head)[1:-1]},\n"shards":[\n{lines}\n]}}\n'.encode()
-    return b'{"checksum":"%s",' % digest(body).encode() + body
+    return encode_document(head, f',\n"shards":[\n{lines}\n]')
 
 
 def decode_manifest(data: bytes, place: str) -> Manifest:
     """Parse and check a manifest. `place` names it in errors."""
-    try:
-        stored = json.loads(data)
-        newer = stored["format_version"] > FORMAT_VERSION
-        manifest = None if newer else _checked(data, stored)
-    except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise DamagedError(
-            f"{place}: the manifest is damaged ({cause}). Restore it from a copy. Failing that, build the dataset "
-            f"again, or remove {META_DIR}/ and run `shardstream index` on the shards."
-        ) from error
-    if manifest is None:
-        raise DataError(
-            f"{place}: format_version is {stored['format_version']}, and this shardstream reads up to "
-            f"{FORMAT_VERSION}. Upgrade shardstream."
-        )
-    return manifest
+    advice = (
+        f"Restore it from a copy. Failing that, build the dataset again, or remove {META_DIR}/ and run "
+        "`shardstream index` on the shards."
+    )
+    return decode_document(data, place, "manifest", _checked, advice)
 
 
-def _checked(data: bytes, stored: dict[str, Any]) -> Manifest:
-    head = _HEAD.match(data)
-    if not head or head[1].decode() != digest(memoryview(data)[head.end() :]):
-        raise ValueError("its checksum does not match")
+def _checked(stored: dict[str, Any]) -> Manifest:
     kinds = {"fingerprint": str, "version": int, "root": (str, type(None)), "history": list, "shards": list}
     for key, kind in kinds.items():
         if not isinstance(stored[key], kind):  # type: ignore[arg-type]

@@ -15,12 +15,12 @@ from shardstream.manifest import (
     Segment,
     Shard,
     decode_manifest,
-    digest,
     encode_manifest,
     latest_version,
     manifest_path,
 )
 from shardstream.storage import Store
+from shardstream.storage.documents import digest
 
 GOLDEN = Path(__file__).parent / "golden" / "manifest" / "manifest-1.json"
 SCHEMA = (

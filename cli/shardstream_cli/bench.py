@@ -37,7 +37,7 @@ def command(
     """Stream the data into a simulated training loop, and show how long a GPU would wait for it."""
     if importlib.util.find_spec("torch") is None:
         raise ShardstreamError("bench runs the real loader, which needs torch. Install it: pip install torch")
-    from shardstream import Files, Shuffle
+    from shardstream import Files, ShardedIterableDataset, Shuffle, StreamLoader
     from shardstream.tools.bench import simulate
 
     given = {
@@ -48,14 +48,10 @@ def command(
     if sizes and not shuffle:
         raise UsageError("--buffer-bytes and --block-bytes shape the shuffle. Leave out --no-shuffle.")
     source = url[0] if len(url) == 1 else url
-    with ProgressDisplay() as display:
-        result = simulate(
+
+    def open_loader() -> StreamLoader:
+        dataset = ShardedIterableDataset(
             Files(source) if files else source,
-            workers=workers,
-            step_seconds=step_time,
-            epochs=epochs,
-            max_steps=steps,
-            progress=lambda epoch, *counts: display.update(f"epoch {epoch}", *counts),
             batch_size=batch_size,
             shuffle=shuffle and Shuffle(**sizes),
             columns=column or None,
@@ -64,6 +60,14 @@ def command(
             world_size=world_size,
             storage_options=storage_options(storage_option),
         )
+        return StreamLoader(dataset, num_workers=workers, persistent_workers=True)
+
+    with ProgressDisplay() as display:
+
+        def show(epoch: int, steps_done: int, steps_in_all: int, records: int) -> None:
+            display.update(f"epoch {epoch}", steps_done, steps_in_all, records)
+
+        result = simulate(open_loader, step_seconds=step_time, epochs=epochs, max_steps=steps, progress=show)
     if as_json:
         asked = {"batch_size": batch_size, "workers": workers, "step_time": step_time, "world_size": world_size}
         say_json(asked | {"shuffle": shuffle} | dataclasses.asdict(result))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardstream.formats.traits import FORMATS
 from shardstream_cli.common import count_text, say, say_json, size_text
 from shardstream_cli.progress import ProgressDisplay
 
@@ -53,7 +54,7 @@ def _show_result(result: "BuildResult") -> None:
         )
         return
     content = f"{count_text(result.records, 'record')} in {count_text(result.shards, f'{result.format} shard')}"
-    if result.format == "files":
+    if FORMATS[str(result.format)].loose:
         content = count_text(result.records, "file")
     lead = "Published" if result.state == "published" else "Nothing to do: this is already in"
     say(f"{lead} {result.url}, version {result.version}: {content}, {size_text(result.bytes)}.")

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from shardstream.formats.traits import FORMATS
 from shardstream_cli.common import JsonFlag, StorageFlags, count_text, say, say_json, size_text, storage_options
 from shardstream_cli.flags import Sources, Version
 from shardstream_cli.progress import ProgressDisplay
@@ -53,11 +54,12 @@ def _show(report: "VerifyReport") -> None:
         )
     name = one_line(report.source) + f", version {report.version}" * bool(report.version)
     counted = report.ok and (report.records or not report.quick)
-    unit = "listing page" if report.format == "files" else f"{report.format or ''} shard".strip()
+    format = FORMATS.get(report.format or "")
+    unit = "listing page" if format and format.loose else f"{report.format or ''} shard".strip()
     content = f"{count_text(report.records, 'record')} in " * bool(counted) + count_text(report.shards, unit)
     verdict = "OK" if report.ok else f"DAMAGED, {count_text(len(report.damage), 'problem')}"
     say(f"{verdict}: {name}: {content}, {size_text(report.bytes)}.")
     if report.quick:
         say("No record was read. Leave out --quick to check the checksums.")
-    elif report.ok and report.format == "parquet" and not report.version:
+    elif report.ok and format and format.columnar and not report.version:
         say("Without a manifest, only the checksums that the files carry apply. `shardstream index` adds its own.")

@@ -22,6 +22,7 @@ from shardstream.building.sizing import Sizing
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.tasks import BuildJob, JobSettings
 from shardstream.errors import StoreError, UsageError
+from shardstream.formats.traits import SHARD_FORMATS
 from shardstream.manifest import Manifest
 from shardstream.runtime.arguments import parse_size, whole_number
 from shardstream.storage import Store
@@ -89,10 +90,10 @@ def build(
 def _warn_of_slips(out: Store, format: str, unused_seed: int) -> None:
     if unused_seed:
         warnings.warn("--seed does nothing without --shuffle: the records keep the input's order.", stacklevel=3)
-    if out.url.lower().endswith(".parquet") and format != "parquet":
-        warnings.warn(
-            f"{out.url} will be a folder of {format} shards. For Parquet, add --format parquet.", stacklevel=3
-        )
+    named = SHARD_FORMATS.get(out.url.lower().rpartition(".")[2])
+    if named and named.name != format:
+        advice = f"For {named.title}, add --format {named.name}."
+        warnings.warn(f"{out.url} will be a folder of {format} shards. {advice}", stacklevel=3)
 
 
 def _source_options(options: Mapping[str, Any]) -> SourceOptions:

@@ -1,20 +1,16 @@
-"""The user's code as a value: a name and a digest for the plan, and a form that can travel to other machines."""
+"""The user's code as a value: a name and a digest for the plan, and the files that go with it."""
 
 from __future__ import annotations
 
 import ast
-import atexit
 import functools
 import inspect
 import os
 import re
-import shutil
 import sys
-import sysconfig
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType
 from typing import Any
@@ -22,8 +18,9 @@ from typing import Any
 import numpy as np
 
 from shardstream.errors import UsageError
-from shardstream.manifest import digest
+from shardstream.storage.documents import digest
 from shardstream.workers import usercode
+from shardstream.workers.modules import ModuleSource, is_installed
 
 MAX_SHIPPED_FILES = 500
 _MAX_DEPTH = 8
@@ -37,8 +34,8 @@ class Code:
     target: Any
     name: str  # the same on every machine, so without a folder
     digest: str
-    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the spec's file first, then its neighbours
-    shipped: bool = False
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the spec's file and its neighbours
+    root: Path = Path()  # the folder that the names of `files` are relative to
 
     @classmethod
     def of(cls, target: Any) -> Code:
@@ -57,33 +54,30 @@ class Code:
         if path is None:
             return cls(spec, spec, "")
         is_file = where.endswith(".py")
-        if is_file or not is_installed(path):
-            # The folder that imports are found from: a file's own, or the one above a module's top package.
-            root = path.parent if is_file else path.parents[where.count(".") + (path.name == "__init__.py")]
-            files = _with_neighbours(path, root)
-        else:
-            files = {}
+        # The folder that imports are found from: a file's own, or the one above a module's top package.
+        root = path.parent if is_file else path.parents[where.count(".") + (path.name == "__init__.py")]
+        files = _with_neighbours(path, root) if is_file or not is_installed(path) else {}
         text = path.read_bytes()
         if not _may_define(text, name.partition(".")[0]):
             usercode.load(spec)  # for its error, before anything is written
         content = digest(repr(sorted(files.items()) or text).encode())
-        return (
-            cls(f"{path}:{name}", f"{path.name}:{name}", content, files) if is_file else cls(spec, spec, content, files)
-        )
-
-    def for_other_machines(self) -> Code:
-        return replace(self, shipped=bool(self.files))
-
-    def spec_here(self) -> str:
-        """The spec under which this machine finds the code."""
-        if not self.shipped:
-            return self.target
-        where, name = usercode.split(self.target)
-        folder = _unpacked(tuple(self.files.items()))
-        return f"{folder / next(iter(self.files))}:{name}" if where.endswith(".py") else self.target
+        target, shown = (f"{path}:{name}", f"{path.name}:{name}") if is_file else (spec, spec)
+        return cls(target, shown, content, files, root)
 
     def load(self) -> Any:
-        return usercode.load(self.spec_here()) if isinstance(self.target, str) else self.target
+        return usercode.load(self.target) if isinstance(self.target, str) else self.target
+
+    def sources(self) -> dict[str, ModuleSource]:
+        """`files` as the modules to ship, so that workers run exactly the code that the digest covers."""
+        found: dict[str, ModuleSource] = {}
+        for name, text in self.files.items():
+            *folders, last = name.removesuffix(".py").split("/")
+            for depth in range(1, len(folders) + 1):
+                folder = ModuleSource(str(self.root.joinpath(*folders[:depth])), None, True)
+                found.setdefault(".".join(folders[:depth]), folder)
+            module = folders if last == "__init__" else [*folders, last]
+            found[".".join(module)] = ModuleSource(str(self.root / name), text, last == "__init__")
+        return found
 
     @contextmanager
     def pickled_whole(self) -> Iterator[None]:
@@ -100,12 +94,6 @@ class Code:
             yield
         finally:
             cloudpickle.unregister_pickle_by_value(module)
-
-
-def is_installed(path: Path) -> bool:
-    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
-        sysconfig.get_path("stdlib")
-    )
 
 
 def _may_define(text: bytes, name: str) -> bool:
@@ -143,17 +131,6 @@ def _imports(text: bytes) -> Iterator[tuple[int, list[str]]]:
                 yield from ((node.level, [*base, alias.name]) for alias in node.names)
                 if base:
                     yield node.level, base
-
-
-@functools.lru_cache(maxsize=16)
-def _unpacked(files: tuple[tuple[str, bytes], ...]) -> Path:
-    folder = Path(tempfile.mkdtemp(prefix="shardstream-code-"))
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    for name, text in files:
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(text)
-    sys.path.insert(0, str(folder))
-    return folder
 
 
 def _unwrapped(target: Any) -> Any:

@@ -25,8 +25,8 @@ from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.planning import plan_source
 from shardstream.building.tasks import JobSettings
 from shardstream.errors import UsageError
-from shardstream.manifest import digest
 from shardstream.storage import Store, expand_lazily
+from shardstream.storage.documents import digest
 from shardstream.storage.locations import parse
 from shardstream.workers import usercode
 

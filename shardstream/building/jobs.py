@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 from shardstream.building.receipts import Receipt, Skipped, Spill
 from shardstream.columns.schema import Schema
 from shardstream.errors import BuildError, ShardstreamError
+from shardstream.workers.messages import own_error
+from shardstream.workers.shipping import Shipment
 from shardstream.workers.usercode import describe_failure
 
 MAX_ATTEMPTS = 3  # of one task in one run
@@ -52,12 +53,12 @@ Event = TaskProgress | Outcome | ShardstreamError
 
 
 class Job(Protocol):
-    """Pickled once for each worker, before it has run anything. It may then keep state from task to task."""
+    """Shipped once for each worker, before it has run anything. It may then keep state from task to task."""
 
     def run(self, task: Task, report: Callable[[TaskProgress], None]) -> Receipt:
         """Do the task, and return the receipt that counts, which may be another attempt's."""
 
-    def pickled(self, *, other_machines: bool) -> bytes: ...
+    def ship(self, *, other_machines: bool) -> Shipment: ...
 
     def describe(self, task: Task) -> str:
         """The task's input, for an error message."""
@@ -73,10 +74,9 @@ class Engine(Protocol):
         """Stop whatever still runs."""
 
 
-def unpickle_job(data: bytes) -> Job | ShardstreamError:
-    """`data` comes from the process that started this worker, never from a store."""
+def open_job(shipment: Shipment) -> Job | ShardstreamError:
     try:
-        return pickle.loads(data)
+        return shipment.open()[0]
     except Exception as error:
         return BuildError(
             f"a worker cannot load the transform or source: {describe_failure(error)}. Every machine needs the same "
@@ -88,12 +88,9 @@ def attempt(job: Job, task: Task, report: Callable[[TaskProgress], None]) -> Out
     """Run a task, with any failure as a value that survives the trip to another process."""
     try:
         return Outcome.of(job.run(task, report))
-    except ShardstreamError as error:
-        if type(error).__module__ == ShardstreamError.__module__:
-            return error
-        public = next(kind for kind in type(error).__mro__ if kind.__module__ == ShardstreamError.__module__)
-        return public(str(error))
     except Exception as error:
+        if own := own_error(error):
+            return own
         failure = BuildError(f"task {task.name} failed with {describe_failure(error)}")
         failure.__cause__ = error
         return failure

@@ -14,9 +14,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from shardstream.building.documents import at_once, encode_document, read_document
 from shardstream.manifest import META_DIR
 from shardstream.storage import Store
+from shardstream.storage.documents import encode_document, read_document
 
 FIRST_KEY = "0"
 INDEX_KEY = "index"
@@ -108,7 +108,7 @@ def _advice(store: Store) -> str:
 
 
 def read_plan(store: Store, key: str, generation: int) -> BuildPlan:
-    return read_document(store, plan_path(key, generation), BuildPlan.from_json, _advice(store))
+    return read_document(store, plan_path(key, generation), "plan", BuildPlan.from_json, _advice(store))
 
 
 def newest_plan(store: Store, key: str, after: int) -> BuildPlan | None:
@@ -127,7 +127,7 @@ def publish_plan(store: Store, plan: BuildPlan, task_list: TaskList) -> BuildPla
         tasks = [list(pieces) for pieces in task_list.tasks[plan.pages[page] : ends[page]]]
         store.create(plan.page_path(page), encode_document({"tasks": tasks}))
 
-    at_once(store, write_page, range(len(plan.pages)))
+    store.map(write_page, range(len(plan.pages)))
     key, generation, _ = plan.id
     if store.create(plan_path(key, generation), encode_document(asdict(plan) | {"id": str(plan.id)})):
         return plan
@@ -149,7 +149,7 @@ class PlanPages:
         page = self._plan.page_of(task)
         if page != self._page:
             path = self._plan.page_path(page)
-            self._tasks = read_document(self._store, path, lambda stored: stored["tasks"], _advice(self._store))
+            self._tasks = read_document(self._store, path, "plan", lambda stored: stored["tasks"], _advice(self._store))
             self._page = page
         return self._tasks[task - self._plan.pages[page]]
 

@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from shardstream.building.documents import at_once, encode_document, read_document
 from shardstream.building.plan import BuildId
 from shardstream.errors import ShardstreamError
 from shardstream.manifest import Shard
 from shardstream.storage import Store
+from shardstream.storage.documents import encode_document, read_document
 
 MAX_REASON_CHARS = 1000
 _ADVICE = "Delete that file, and run the same command again."
@@ -96,10 +96,10 @@ class ReceiptStore:
         return self._names("receipts")
 
     def read(self, task: str) -> Receipt:
-        return read_document(self.store, self.path(task), Receipt.from_json, _ADVICE)
+        return read_document(self.store, self.path(task), "receipt", Receipt.from_json, _ADVICE)
 
     def read_all(self, tasks: Iterable[str]) -> list[Receipt]:
-        return at_once(self.store, self.read, tasks)
+        return self.store.map(self.read, tasks)
 
     def holds_records(self) -> bool:
         """Whether discarding this build would lose finished work."""
@@ -123,4 +123,4 @@ class ReceiptStore:
 
     def read_failure(self, task: str) -> Failure:
         path = f"{self.id.folder}/failures/{task}.json"
-        return read_document(self.store, path, lambda stored: Failure(**stored), _ADVICE)
+        return read_document(self.store, path, "note", lambda stored: Failure(**stored), _ADVICE)

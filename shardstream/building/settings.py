@@ -11,9 +11,9 @@ from shardstream.building.inference import Converter, parse_schema
 from shardstream.columns.schema import Schema
 from shardstream.errors import UsageError
 from shardstream.formats import WriteOptions, get_format
+from shardstream.formats.traits import SHARD_FORMATS
 from shardstream.runtime.arguments import parse_size
 
-WRITABLE_FORMATS = ("tfrecord", "parquet")
 DEFAULT_SHARD_SIZE = "256MB"
 
 
@@ -38,8 +38,8 @@ class OutputSettings:
         raw_arrays: bool,
         text_index: bool,
     ) -> OutputSettings:
-        if format not in WRITABLE_FORMATS:
-            raise UsageError(f"{format!r} is not a format. Choose {' or '.join(WRITABLE_FORMATS)}.")
+        if format not in SHARD_FORMATS:
+            raise UsageError(f"{format!r} is not a format. Choose {' or '.join(SHARD_FORMATS)}.")
         declared = None if schema is None else parse_schema(schema)
         shard_bytes = parse_size(shard_size, "the shard size")
         layout = cls(format, shard_bytes, compression, declared, bool(raw_arrays), bool(text_index))

@@ -19,7 +19,7 @@ from shardstream.building.jobs import Packing, Task
 from shardstream.building.receipts import Receipt
 from shardstream.building.shards import OVERSHOOT
 from shardstream.columns.schema import Schema
-from shardstream.manifest import digest
+from shardstream.storage.documents import digest
 
 MB = 2**20
 FEW_TASKS = 32  # for inputs of up to that many megabytes

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -24,8 +24,9 @@ from shardstream.building.sources.planning import open_source
 from shardstream.building.spills import read_spill
 from shardstream.building.transforms import Pipeline, set_up
 from shardstream.columns.schema import Column
-from shardstream.errors import UsageError
+from shardstream.errors import ShardstreamError, UsageError
 from shardstream.storage import Store
+from shardstream.workers.shipping import Shipment, ship
 
 REPORT_SECONDS = 0.2
 
@@ -51,18 +52,17 @@ class BuildJob:
         self._total_weight = sum(plan.weights)
         self._transform: Callable[[Any], Any] | None = None
 
-    def pickled(self, *, other_machines: bool) -> bytes:
+    def ship(self, *, other_machines: bool) -> Shipment:
         import cloudpickle
 
-        recipe = self._recipe
-        with ExitStack() as stack:
-            if other_machines and recipe.transform:
-                stack.enter_context(recipe.transform.pickled_whole())
-                recipe = replace(recipe, transform=recipe.transform.for_other_machines())
-            if other_machines and recipe.source_code:
-                recipe = replace(recipe, source_code=recipe.source_code.for_other_machines())
+        codes = [code for code in (self._recipe.transform, self._recipe.source_code) if code]
+        sources = {name: source for code in codes for name, source in code.sources().items()}
+        job, transform = BuildJob(self._store, self._plan, self._recipe), self._recipe.transform
+        with transform.pickled_whole() if transform and other_machines else nullcontext():
             try:
-                return cloudpickle.dumps(BuildJob(self._store, self._plan, recipe))
+                return ship(job, cloudpickle.CloudPickler, sources if other_machines else None)
+            except ShardstreamError:
+                raise
             except Exception as error:
                 raise UsageError(
                     f"the transform or source cannot be sent to worker processes ({error}). Make the transform a class "
@@ -76,7 +76,7 @@ class BuildJob:
     def _source(self) -> SourceReader:
         spec, recipe = dict(self._plan.source), self._recipe
         if recipe.source_code:
-            spec["code"] = recipe.source_code.spec_here()
+            spec["code"] = recipe.source_code.target
         return open_source(spec, recipe.storage_options, held=recipe.source_object)
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ from shardstream.errors import SchemaError, UsageError
 
 MAX_NESTING = 32
 RESERVED_NAMES = ("__id__", "__pad__", "__source__")
+MIXED = "mixed:"  # starts the encoding of a column that no one type holds; the rest says what was found where
 
 _ALIASES = {"int": "int64", "float": "float64", "str": "string", "text": "string", "byte": "binary", "bytes": "binary"}
 _NAMES = {"halffloat": "float16", "float": "float32", "double": "float64", "binary": "bytes"}
@@ -51,6 +52,11 @@ class Column:
     def dense(self) -> bool:
         """Whether a batch holds this column as one array or tensor, rather than as a list."""
         return self.numpy is not None and not self.nullable and None not in self.shape
+
+    @property
+    def is_mixed(self) -> bool:
+        """Whether files disagree on this column's type, so that it cannot be read."""
+        return self.encoding.startswith(MIXED)
 
     @property
     def is_bytes(self) -> bool:

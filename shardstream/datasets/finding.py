@@ -10,30 +10,24 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NoReturn, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
+from shardstream.datasets.classifying import (
+    EMPTY,
+    SIDECAR,
+    UNKNOWN,
+    is_named_like_a_shard,
+    kind_among_shards,
+    kind_by_name,
+)
 from shardstream.errors import DamagedError, DataError, UsageError
+from shardstream.formats.traits import FORMATS, SHARD_FORMATS
 from shardstream.manifest import META_DIR, latest_version, manifest_path, read_manifest
 from shardstream.storage import Entry, Store, expand, printable
 
-T = TypeVar("T")
-F = TypeVar("F")
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
-_HEAD_BYTES = 4096
-_FILES_AT_A_TIME = 4096
-_LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-SHARD_NAME = re.compile(r"\.(parquet|parq|pq|tfrecords?|tfrec|tfr|records?|rio)\b|-\d+-of-\d+", re.IGNORECASE)
-_SIDECAR_SUFFIX = re.compile(
-    r"\.(crc|idx|index|tfindex|tfidx|json|jsonl|md|rst|txt|pdf|html|ya?ml|toml|ini|cfg|xml|csv|tsv|pb|pbtxt|proto|py|"
-    r"ipynb|sh|log|lock|md5|sha1|sha256|png|jpe?g|svg|npy|npz|vocab|model|labels|names)$",
-    re.IGNORECASE,
-)
-_SIDECAR_STEM = re.compile(
-    r"[_.]|(readme|licen[cs]e|notice|copying|changelog|manifest|(md5|sha\d+)sums)(\.|$)", re.IGNORECASE
-)
 # These look like shards, but hold only footers or the output of attempts that their job never committed.
 _NEVER_SHARDS = re.compile(r"(^|/)(_metadata|_common_metadata)$|(^|/)_temporary/")
 _ICEBERG_METADATA = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
@@ -52,16 +46,16 @@ def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tup
     listed = [entry for entry in listed if not _NEVER_SHARDS.search(entry.path)]
     if not listed:
         raise DataError(f"{place} holds no files. Check the path, or write a dataset there with `shardstream build`.")
-    kinds = map_files(store, lambda entry: _kind(store, entry), listed)
+    kinds = store.map(lambda entry: kind_among_shards(store, entry), listed)
     name = _one_format(place, listed, kinds)
     entries = []
     for entry, kind in zip(listed, kinds, strict=True):
-        if kind == name or (kind == "empty" and name == "tfrecord"):
+        if kind == name or (kind == EMPTY and not FORMATS[name].columnar):
             entries.append(entry)
-        elif kind != "sidecar":
+        elif kind != SIDECAR:
             raise DamagedError(
                 f"{store.locate(entry.path)} lies among {name} shards, but "
-                f"{'it is empty' if kind == 'empty' else 'does not start like one'}. If it is a damaged shard, "
+                f"{'it is empty' if kind == EMPTY else 'does not start like one'}. If it is a damaged shard, "
                 "restore it. If it is something else, move it, or name the shards with a glob."
             )
     _refuse_unpublished(store, entries, source)
@@ -77,20 +71,6 @@ def _warn_of_repeats(store: Store, entries: Sequence[Entry]) -> None:
                 "Name each file once, and weigh sources with Mix.",
                 stacklevel=2,
             )
-
-
-def map_files(store: Store, work: Callable[[F], T], files: Sequence[F]) -> list[T]:
-    """`work` on each of `files`, as many at once as suits the store. The first failure, in order, ends it."""
-    if len(files) < 2:
-        return [work(file) for file in files]
-    results: list[T] = []
-    pool = ThreadPoolExecutor(store.concurrency, thread_name_prefix="shardstream-open")
-    try:
-        for start in range(0, len(files), _FILES_AT_A_TIME):
-            results.extend(pool.map(work, files[start : start + _FILES_AT_A_TIME]))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return results
 
 
 def name_source(source: Source) -> str:
@@ -145,7 +125,7 @@ def _refuse_unpublished(store: Store, entries: Sequence[Entry], source: Source) 
                     f"repeats. Open the dataset by its folder, {store.url}."
                 )
 
-    map_files(store, check, sorted(folders))
+    store.map(check, sorted(folders))
 
 
 def has_manifest(store: Store, folder: str = "") -> bool:
@@ -162,46 +142,22 @@ def _refuse_tables(store: Store, listed: Sequence[Entry], source: Source) -> Non
         )
 
 
-def _kind(store: Store, entry: Entry) -> str:
-    """A format's name, "sidecar", "empty" or "unknown"."""
-    from shardstream.formats.tfrecord import sniff
-
-    name = entry.path.rpartition("/")[2]
-    sidecar = _SIDECAR_SUFFIX.search(name) or (_SIDECAR_STEM.match(name) and not SHARD_NAME.search(name))
-    if not entry.size:
-        return "sidecar" if sidecar or name.endswith("$folder$") else "empty"
-    head = bytes(store.read(entry.path, 0, min(entry.size, _HEAD_BYTES)))
-    # Four letters are little proof against a name like notes.txt, so there the file's end has to agree.
-    if head[:4] in (b"PAR1", b"PARE") and (not sidecar or store.read(entry.path, entry.size - 4) == head[:4]):
-        return "parquet"
-    if sniff(head, entry.size):
-        return "tfrecord"
-    if sidecar:
-        return "sidecar"
-    if head.startswith(_LFS_POINTER):
-        raise DataError(
-            f"{store.locate(entry.path)} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`."
-        )
-    return "unknown"
-
-
 def _one_format(place: str, entries: Sequence[Entry], kinds: Sequence[str]) -> str:
     first = {kind: entry.path for entry, kind in zip(reversed(entries), reversed(kinds), strict=True)}
-    if "parquet" in first and "tfrecord" in first:
-        raise DataError(
-            f"{place} holds both Parquet ({first['parquet']}) and TFRecord ({first['tfrecord']}) files. "
-            "Pick one format with a glob, or read both with Mix."
-        )
-    for name in ("parquet", "tfrecord"):
-        if name in first:
-            return name
-    if "unknown" not in first and re.search(r"\.(tfr|record)", first.get("empty", ""), re.IGNORECASE):
-        return "tfrecord"
-    suspect = first.get("unknown") or first.get("empty")
-    if suspect and SHARD_NAME.search(suspect):
+    found = sorted(first.keys() & SHARD_FORMATS)
+    if len(found) > 1:
+        both = " and ".join(f"{FORMATS[name].title} ({first[name]})" for name in found)
+        raise DataError(f"{place} holds both {both} files. Pick one format with a glob, or read both with Mix.")
+    if found:
+        return found[0]
+    named = SHARD_FORMATS.get(kind_by_name(first.get(EMPTY, "")))
+    if named and not named.columnar and UNKNOWN not in first:  # shards with no records
+        return named.name
+    suspect = first.get(UNKNOWN) or first.get(EMPTY)
+    if suspect and is_named_like_a_shard(suspect):
         raise DamagedError(
             f"{place}: {suspect} is named like a shard, but "
-            f"{'starts like neither Parquet nor TFRecord' if 'unknown' in first else 'it is empty'}. "
+            f"{'starts like neither Parquet nor TFRecord' if UNKNOWN in first else 'it is empty'}. "
             "If it is damaged, restore it; if it is an archive, unpack it."
         )
     raise DataError(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardstream.datasets.classifying import is_named_like_a_shard
+from shardstream.datasets.files import Files, open_files
 from shardstream.datasets.finding import (
-    SHARD_NAME,
     Source,
     find_shards,
     has_manifest,
-    map_files,
     name_source,
     refuse_dataset_among,
     refuse_unfinished,
@@ -20,13 +20,9 @@ from shardstream.datasets.finding import (
 from shardstream.errors import AccessError, DataError, UsageError
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.traits import FORMATS
 from shardstream.manifest import Manifest, latest_version, read_manifest
 from shardstream.storage import Entry, Store
-
-if TYPE_CHECKING:
-    from shardstream.formats.files import Files
-
-__all__ = ["catalog_of", "find_shards", "open_catalog", "open_published", "published_version"]
 
 # TFRecord files without an index are read whole to count their records, by every rank and at every start.
 MAX_SCAN_BYTES_LOCAL = 2**30
@@ -65,7 +61,7 @@ def published_version(home: Store) -> int:
             refuse_unfinished(home)
     except AccessError:
         # A signed URL, or a right to read one object, covers no other name. A folder's refusal is a real one.
-        if not SHARD_NAME.search(home.url.rpartition("/")[2]):
+        if not is_named_like_a_shard(home.url):
             raise
         return 0
     return version
@@ -84,15 +80,13 @@ def _refuse_listed_datasets(source: Sequence[Any], options: Mapping[str, Any] | 
         raise UsageError(
             f"a list of shards holds paths and URLs, not a {type(odd[0]).__name__}. Join sources with Mix."
         )
-    homes = [Store(item, options) for item in source if not SHARD_NAME.search(os.path.basename(item))]
-    for home, published in zip(homes, map_files(homes[0], has_manifest, homes) if homes else (), strict=True):
+    homes = [Store(item, options) for item in source if not is_named_like_a_shard(os.fspath(item))]
+    for home, published in zip(homes, homes[0].map(has_manifest, homes) if homes else (), strict=True):
         if published:
             refuse_dataset_among(source, home.url)
 
 
 def _open_loose(source: object, version: int | None, options: Mapping[str, Any] | None) -> Catalog:
-    from shardstream.formats.files import Files, open_files
-
     if not isinstance(source, Files):
         raise UsageError(
             f"a {type(source).__name__} is not a source. Give a path or URL, a glob, a list of shards, or Files(...)."
@@ -104,22 +98,18 @@ def _open_loose(source: object, version: int | None, options: Mapping[str, Any] 
 
 def _open_in_place(source: Source, options: Mapping[str, Any] | None) -> Catalog:
     store, entries, name = find_shards(source, options)
-    if name == "tfrecord":
-        _refuse_long_scan(source, store, entries)
+    if not FORMATS[name].columnar:  # it has no footer that counts the records
+        _refuse_long_scan(source, store, entries, name)
     shard_format = get_format(name)
-    described = map_files(store, lambda entry: shard_format.describe(store, entry, thorough=False), entries)
-    manifest = Manifest.of(name, shard_format.merge(described), [found.shard for found in described], version=0)
-    held = {path: data for found in described for path, data in found.files.items()}
-    return Catalog(manifest, store, store, held)
+    described = store.map(lambda entry: shard_format.describe(store, entry, thorough=False), entries)
+    return Catalog.in_place(store, name, shard_format.merge(described), described)
 
 
-def _refuse_long_scan(source: Source, store: Store, entries: Sequence[Entry]) -> None:
-    from shardstream.formats.tfrecord import has_text_index
-
+def _refuse_long_scan(source: Source, store: Store, entries: Sequence[Entry], format: str) -> None:
     limit = MAX_SCAN_BYTES_LOCAL if store.is_local else MAX_SCAN_BYTES_REMOTE
     if sum(entry.size for entry in entries) <= limit:
         return
-    indexed = map_files(store, lambda entry: has_text_index(store, entry), entries)
+    indexed = store.map(lambda entry: get_format(format).has_text_index(store, entry), entries)
     unindexed = [entry.size for entry, has_index in zip(entries, indexed, strict=True) if not has_index]
     if sum(unindexed) <= limit:
         return
@@ -129,6 +119,7 @@ def _refuse_long_scan(source: Source, store: Store, entries: Sequence[Entry]) ->
     command = shlex.join(["shardstream", "index", *words, *([] if whole_folder else ["--out", "shardstream-index"])])
     then = "If you cannot write there, add --out FOLDER and open that." if whole_folder else "Then open that folder."
     raise DataError(
-        f"{name_source(source)}: {len(unindexed)} TFRecord files ({sum(unindexed) / 1e6:,.0f} MB) have no index, and "
-        f"that is too much to scan at every start. Index them once, which leaves them untouched:\n  {command}\n{then}"
+        f"{name_source(source)}: {len(unindexed)} {FORMATS[format].title} files "
+        f"({sum(unindexed) / 1e6:,.0f} MB) have no index, and that is too much to scan at every start. "
+        f"Index them once, which leaves them untouched:\n  {command}\n{then}"
     )

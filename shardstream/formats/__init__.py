@@ -1,4 +1,7 @@
-"""The shard formats, behind one protocol. Each is a module or package with the functions of `Format`."""
+"""The shard formats, behind one protocol. Each is a module or package with the functions of `Format`.
+
+The facts about a format that need no code are in `traits`.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,8 @@ import importlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, cast
+
+from shardstream.errors import DataError
 
 if TYPE_CHECKING:
     import numpy as np
@@ -20,13 +25,8 @@ if TYPE_CHECKING:
     from shardstream.storage import Entry, Store
 
 
-# Runs some jobs, in any order, and returns when all are done.
-RunAll = Callable[[Iterable[Callable[[], object]]], None]
-
-
-def in_turn(jobs: Iterable[Callable[[], object]]) -> None:
-    for job in jobs:
-        job()
+# Like the built-in `map`, but it may spread the calls over threads.
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class Block(NamedTuple):
@@ -48,8 +48,8 @@ class Window(Protocol):
     def fetch(self, number: int) -> None:
         """Read and verify one block. Many threads call this at once."""
 
-    def seal(self, run_all: RunAll = ...) -> None:
-        """`run_all` may spread the work over threads."""
+    def seal(self, map: Map = ...) -> None:
+        """Do what is best done once, before any record is taken."""
 
     def take(self, start: int, stop: int) -> Columns:
         """The records `order[start:stop]`, as buffers whose values have been checked. Many threads call this at once.
@@ -108,6 +108,15 @@ class Format(Protocol):
 
     def writer(self, sink: BinaryIO, schema: Schema, options: WriteOptions) -> Writer: ...
 
+    def recognise(self, store: Store, entry: Entry, head: bytes, *, doubtful: bool) -> bool:
+        """Whether a file that starts with `head` has this format. `doubtful` says that its name suggests otherwise."""
+
+    def has_text_index(self, store: Store, entry: Entry) -> bool:
+        """Whether an index beside the file is likely to save `describe` a scan. A columnar format is never asked."""
+
+    def column_advice(self, schema: Schema) -> list[tuple[str, str]]:
+        """A topic and a text for each column that cannot simply be read."""
+
     def describe(self, store: Store, entry: Entry, *, thorough: bool, text_index: bool = False) -> Description:
         """Examine a file that anything wrote. `thorough` reads all of it and takes checksums, as `index` does."""
 
@@ -122,6 +131,12 @@ class Format(Protocol):
 
     def verify(self, catalog: Catalog, shard: Shard) -> Iterator[str]:
         """Read all of a shard and its index in bounded memory, and describe each damage found."""
+
+
+def refuse_lfs_pointer(head: bytes, place: str) -> None:
+    """A clone that was made without Git LFS holds a few lines of text in place of each large file."""
+    if head.startswith(b"version https://git-lfs"):
+        raise DataError(f"{place} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`.")
 
 
 def get_format(name: str) -> Format:

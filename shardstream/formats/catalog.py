@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from shardstream.columns.schema import Schema
 from shardstream.errors import DamagedError, NotFoundError
-from shardstream.manifest import Manifest, Shard, digest
+from shardstream.formats import Description
+from shardstream.manifest import Manifest, Shard
 from shardstream.storage import Store
+from shardstream.storage.documents import digest
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,6 +21,12 @@ class Catalog:
     data: Store  # shard paths are relative to this
     home: Store  # holds `_shardstream/`; the same as `data` unless the manifest has a `root`
     held: Mapping[str, bytes] = field(default_factory=dict)  # indexes made while opening files in place, by path
+
+    @classmethod
+    def in_place(cls, store: Store, format: str, schema: Schema, described: Sequence[Description]) -> Catalog:
+        """For files that have no stored manifest."""
+        held = {path: data for found in described for path, data in found.files.items()}
+        return cls(Manifest.of(format, schema, [found.shard for found in described], version=0), store, store, held)
 
     def read_index(self, shard: Shard) -> bytes:
         """The shard's index file, checked against the manifest."""

@@ -7,13 +7,11 @@ objects. So the manifest stays small however many objects there are. A shard's o
 from __future__ import annotations
 
 import json
-import os
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,15 +19,16 @@ import pyarrow as pa
 from shardstream.columns.buffers import ByteSlices, Columns
 from shardstream.columns.choosing import Selection, choose
 from shardstream.columns.schema import Column, Schema, parse_column
-from shardstream.errors import DamagedError, DataError, UsageError
-from shardstream.formats import Block, Description, RunAll, in_turn
+from shardstream.errors import DamagedError, DataError
+from shardstream.formats import Block, Description, Map
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.segments import to_segments
-from shardstream.manifest import Manifest, Shard, digest
+from shardstream.manifest import Shard
 from shardstream.native.kernels import OFFSET_BITS
 from shardstream.runtime.memory import Allocate, from_heap
-from shardstream.storage import Entry, Store, expand_lazily, printable
+from shardstream.storage import Entry, Store
+from shardstream.storage.documents import digest
 
 SCHEMA: Schema = (Column("path", pa.string()), Column("data", pa.binary()))
 
@@ -42,40 +41,6 @@ _MAGIC = b"SSFP"
 _OBJECT_OVERHEAD = 128  # what Python adds to a path and a bytes object
 _CACHE_BYTES = 2**25
 _VERIFIED_BYTES = 2**25  # read at once
-
-
-@dataclass(frozen=True, repr=False, init=False)
-class Files:
-    """Stream every file of a folder, glob, brace pattern or list as a record with `path` (text) and `data` (bytes).
-
-    `path` is relative to the folder that the files share. Decode `data` in the dataset's `transform`.
-    """
-
-    source: str | tuple[str, ...]
-
-    def __init__(self, source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
-        try:
-            given = os.fsdecode(source) if isinstance(source, str | os.PathLike) else tuple(map(os.fsdecode, source))
-        except TypeError:
-            raise UsageError(
-                f"Files takes a folder, a pattern or a list of files, not a {type(source).__name__}."
-            ) from None
-        object.__setattr__(self, "source", given)
-
-    def __repr__(self) -> str:
-        if isinstance(self.source, str):
-            return f"Files({printable(self.source)!r})"
-        shown = [repr(printable(item)) for item in self.source[:3]] + ["..."] * (len(self.source) > 3)
-        return f"Files([{', '.join(shown)}])"
-
-
-def open_files(files: Files, options: Mapping[str, Any] | None = None) -> Catalog:
-    """List the files, and write nothing."""
-    store, entries = expand_lazily(files.source, options)
-    described = describe_files(store, entries)
-    held = {path: page for description in described for path, page in description.files.items()}
-    manifest = Manifest.of("files", SCHEMA, [description.shard for description in described], version=0)
-    return Catalog(manifest, store, store, held)
 
 
 def describe_files(store: Store, entries: Iterable[Entry]) -> list[Description]:
@@ -191,7 +156,7 @@ class FilesWindow:
             for row, value in zip((first + rows).tolist(), values, strict=True):
                 column[row] = value
 
-    def seal(self, run_all: RunAll = in_turn) -> None:
+    def seal(self, map: Map = map) -> None:
         pass
 
     def take(self, start: int, stop: int) -> Columns:
@@ -206,6 +171,10 @@ class FilesWindow:
 
 
 reader = FilesReader
+
+
+def column_advice(schema: Schema) -> list[tuple[str, str]]:
+    return []
 
 
 def listed_entries(catalog: Catalog, shard: Shard) -> list[Entry]:

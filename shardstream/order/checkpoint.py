@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardstream.errors import CheckpointError
-from shardstream.manifest import MAX_RECORDS, digest
+from shardstream.manifest import MAX_RECORDS
 from shardstream.order.plan import EpochPlan
 from shardstream.order.settings import MAX_CONSUMERS, ORDER_VERSION, OrderSettings, Position, SourceLayout
+from shardstream.storage.documents import digest
 
 FORMAT_VERSION = 1
 MAX_STAGES = 1000

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import groupby
+from itertools import count, groupby
 from typing import NamedTuple
 
 import numpy as np
 
-from shardstream.order.arrays import bounds, interval_of, ranges
+from shardstream.order.arrays import Key, bounds, interval_of, ranges
 from shardstream.order.dealing import Intervals, LaneSplit
 from shardstream.order.runs import Grid, RecordRanges, epoch_runs, make_grid
 from shardstream.order.settings import OrderSettings, Position, SourceLayout
@@ -51,9 +51,17 @@ class EpochPlan:
     def steps_left(self, rank: int) -> int:
         return max(0, int(self.deal.rank_steps[rank]) - self.position.steps)
 
-    def first_step(self, worker: int) -> int:
-        """The next step, counted from the start of the stage, that falls to `worker`."""
-        return self.position.steps + (worker - self.position.steps) % self.position.topology.workers
+    def records_left(self, rank: int) -> int:
+        return max(0, int(self.deal.rank_records[rank]) - self.position.steps * self.position.topology.batch_size)
+
+    def batch_keys(self, rank: int, worker: int) -> Iterator[Key]:
+        """The same on a resumed run, a retry and a tensor-parallel replica, so that all get the same augmentation."""
+        position, workers = self.position, self.position.topology.workers
+        lane = (self._settings.seed, position.epoch, "batch", len(position.stages), rank, worker)
+        return ((*lane, step) for step in count(position.steps + (worker - position.steps) % workers, workers))
+
+    def record_bytes(self, read: WindowRead) -> float:
+        return float(np.average(self.grid.record_bytes[read.blocks.segments], weights=read.blocks.counts))
 
     def reads(self, rank: int, worker: int) -> Iterator[WindowRead]:
         """The rest of one lane."""

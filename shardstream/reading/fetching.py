@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -88,10 +87,10 @@ class Fetcher:
             )
             for source, own_blocks in blocks.items()
         }
-        jobs = [partial(windows[s].fetch, number) for s in blocks for number in range(len(blocks[s]))]
-        self._pool.run_all(jobs, self._requests_at_once(blocks))
+        wanted = [(windows[source], number) for source in blocks for number in range(len(blocks[source]))]
+        self._pool.map(lambda block: block[0].fetch(block[1]), wanted, self._requests_at_once(blocks))
         for window in windows.values():
-            window.seal(self._sealing.run_all)
+            window.seal(self._sealing.map)
         return LoadedWindow(self._stream, read, windows, sources)
 
     def _requests_at_once(self, blocks: dict[int, list[Block]]) -> int:

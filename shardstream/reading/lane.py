@@ -9,7 +9,8 @@ from functools import partial
 
 import numpy as np
 
-from shardstream.order.plan import EpochPlan, WindowRead
+from shardstream.order.interface import Plan
+from shardstream.order.plan import WindowRead
 from shardstream.reading.chunks import Chunk
 from shardstream.reading.fetching import Fetcher, LoadedWindow
 from shardstream.reading.stream import Stream
@@ -26,7 +27,7 @@ class LaneReader:
     At most two windows are in memory. `ahead` chunks wait decoded, each of at least one batch.
     """
 
-    def __init__(self, stream: Stream, plan: EpochPlan, rank: int, worker: int, scope: Scope, ahead: int = 2) -> None:
+    def __init__(self, stream: Stream, plan: Plan, rank: int, worker: int, scope: Scope, ahead: int = 2) -> None:
         self._plan, self._scope = plan, scope
         self._chunk_bytes = min(CHUNK_BYTES, stream.settings.window_bytes // 16)
         self._reads = plan.reads(rank, worker)
@@ -70,6 +71,5 @@ class LaneReader:
         return None if read is None else (self._fetcher.load(read), self._chunk_records(read))
 
     def _chunk_records(self, read: WindowRead) -> int:
-        blocks, batch_size = read.blocks, self._plan.position.topology.batch_size
-        record_bytes = (blocks.counts * self._plan.grid.record_bytes[blocks.segments]).sum() / blocks.counts.sum()
-        return max(1, int(self._chunk_bytes / record_bytes) // batch_size) * batch_size
+        batch_size = self._plan.position.topology.batch_size
+        return max(1, int(self._chunk_bytes / self._plan.record_bytes(read)) // batch_size) * batch_size

@@ -17,19 +17,16 @@ from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
-from shardstream.manifest import Manifest, digest
+from shardstream.formats.traits import FORMATS
+from shardstream.manifest import Manifest
 from shardstream.order.arrays import bounds, interval_of
-from shardstream.order.checkpoint import Checkpoints
-from shardstream.order.dealing import rank_records
-from shardstream.order.plan import EpochPlan
-from shardstream.order.settings import OrderSettings, Position, Shuffle, SourceLayout, Topology
+from shardstream.order.epochs import EpochOrder
+from shardstream.order.settings import OrderSettings, Shuffle, SourceLayout
 from shardstream.reading.stages import AddIds, Stage, ToPython
 from shardstream.runtime.arguments import whole_number
 from shardstream.runtime.memory import Arena
+from shardstream.storage.documents import digest
 
-# An open Parquet column holds a page and a dictionary. The order keeps fewer wide row groups open on that account, so
-# this figure is part of it, and cannot change.
-_STREAMED_COLUMN_BYTES = 2 * 2**20
 MAX_DRAWN_SEGMENTS = 2**22
 
 
@@ -46,8 +43,7 @@ def make_settings(*, shuffle: bool | Shuffle | None, seed: int, drop_last: bool,
 
 
 def layout_of(manifest: Manifest, quota: int) -> SourceLayout:
-    columns = len(manifest.schema) if manifest.format == "parquet" else 0
-    return SourceLayout(manifest.segments, quota, columns * _STREAMED_COLUMN_BYTES)
+    return SourceLayout(manifest.segments, quota, len(manifest.schema) * FORMATS[manifest.format].streamed_column_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,36 +124,22 @@ class Stream:
 
     @cached_property
     def fetched_record_bytes(self) -> list[float]:
-        """For each source, roughly what fetching a record brings in. Only Parquet leaves the other columns behind."""
+        """For each source, roughly what fetching a record brings in. A columnar format leaves columns behind."""
         sizes = []
         for catalog, schema in zip(self.catalogs, self.schemas, strict=True):
             manifest = catalog.manifest
-            decoded = manifest.shard(0).decoded if manifest.format == "parquet" and manifest.records else {}
+            decoded = manifest.shard(0).decoded if FORMATS[manifest.format].columnar and manifest.records else {}
             share = sum(decoded.get(c.name, 0) for c in schema) / sum(decoded.values()) if any(decoded.values()) else 1
             sizes.append(share * int(manifest.segments[:, 2].sum()) / max(1, manifest.records))
         return sizes
 
     @cached_property
-    def checkpoints(self) -> Checkpoints:
+    def order(self) -> EpochOrder:
         manifests = [catalog.manifest for catalog in self.catalogs]
         if len(manifests) == 1:
-            return Checkpoints(self.layouts, self.settings, manifests[0].fingerprint, manifests[0].version)
+            return EpochOrder(self.layouts, self.settings, manifests[0].fingerprint, manifests[0].version)
         fingerprint = digest(json.dumps([manifest.fingerprint for manifest in manifests]).encode())
-        return Checkpoints(self.layouts, self.settings, fingerprint, None)
-
-    def rank_records(self, rank: int, topology: Topology) -> int:
-        """What one rank yields in a whole epoch. Raises if `drop_last` would leave no batch."""
-        records = int(rank_records(self.records, topology, self.settings)[rank])
-        if self.settings.drop_last and not records:
-            raise UsageError(
-                f"drop_last=True leaves no batch: {self.records} records are fewer than {topology.ranks} ranks × "
-                f"batch_size {topology.batch_size}. Lower batch_size, or set drop_last=False."
-            )
-        return records
-
-    def plan(self, position: Position) -> EpochPlan:
-        self.rank_records(0, position.topology)
-        return EpochPlan(self.layouts, self.settings, position)
+        return EpochOrder(self.layouts, self.settings, fingerprint, None)
 
     def name_record(self, order_id: int) -> str:
         """Where a record lies, for an error."""

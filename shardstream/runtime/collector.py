@@ -1,49 +1,31 @@
-"""Guards against the garbage collector, which runs finalisers in any thread or forked child, at any moment."""
+"""Tell whether the garbage collector is running in this thread. It runs finalisers anywhere, at any moment."""
 
 from __future__ import annotations
 
 import gc
-import os
 import threading
-from functools import cache, partial
-
-_forking = threading.RLock()
-_was_enabled: list[bool] = []  # for the fork under way
-
-_phases: dict[str, object] = {}  # "start" and "stop", the latest last, each with the report that came with it
-_seen_here = threading.local()  # the same, of the collections that ran in this thread
-
-# None of these is Python code, in which a Ctrl-C would be raised and then ignored.
-gc.callbacks.extend([_phases.pop, _phases.__setitem__, partial(setattr, _seen_here)])
+from contextlib import suppress
+from functools import partial
+from typing import Any
 
 
-def is_running_here() -> bool:
-    """If so, the code that it interrupted may hold any lock, and to wait for another thread is to risk a deadlock."""
-    phases = _phases.copy()
-    return [*phases][-1:] == ["start"] and getattr(_seen_here, "start", None) is phases["start"]
+class CollectorWatch:
+    """Follows the collector from now until `close`. Whatever a finaliser may have to shut down keeps one open."""
 
+    def __init__(self) -> None:
+        self._phases: dict[str, object] = {}  # "start" and "stop", the latest last, each with its report
+        self._seen_here = threading.local()  # the same, of the collections that ran in this thread
+        # None of these is Python code, in which a Ctrl-C would be raised and then ignored.
+        self._callbacks: list[Any] = [self._phases.pop, self._phases.__setitem__, partial(setattr, self._seen_here)]
+        gc.callbacks.extend(self._callbacks)
 
-@cache
-def shield_forks() -> None:
-    """From now on, a forked child never collects the objects that it inherits.
+    def is_running_here(self) -> bool:
+        """If so, the code that it interrupted may hold any lock, and to wait for another thread risks a deadlock."""
+        phases = self._phases.copy()
+        return [*phases][-1:] == ["start"] and getattr(self._seen_here, "start", None) is phases["start"]
 
-    Their finalisers would write to the parent's connections. One dead Ray handle is enough to hang the parent's Ray.
-    """
-    os.register_at_fork(before=_pause, after_in_parent=_resume, after_in_child=_freeze)
-
-
-def _pause() -> None:
-    _forking.acquire()
-    _was_enabled.append(gc.isenabled())
-    gc.disable()
-
-
-def _resume() -> None:
-    if _was_enabled.pop():
-        gc.enable()
-    _forking.release()
-
-
-def _freeze() -> None:
-    gc.freeze()
-    _resume()
+    def close(self) -> None:
+        for callback in self._callbacks:
+            with suppress(ValueError):
+                gc.callbacks.remove(callback)
+        self._phases.clear()

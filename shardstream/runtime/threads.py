@@ -7,15 +7,18 @@ import os
 import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from concurrent.futures import TimeoutError as FutureTimeout
+from functools import cache
 from typing import Any, TypeVar
 
 from shardstream.errors import WorkerError
-from shardstream.runtime import collector
+from shardstream.runtime.collector import CollectorWatch
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 _JOIN_SECONDS = 10.0
@@ -28,7 +31,7 @@ class Closed(Exception):
 
 
 class Scope:
-    """`timeout` is the longest that any one wait in the scope may take, in seconds."""
+    """Owns some threads, and what they wait for. `timeout` is the longest that one wait may take, in seconds."""
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT_SECONDS) -> None:
         self.timeout = timeout
@@ -40,7 +43,9 @@ class Scope:
         self._threads: list[threading.Thread] = []
         self._wakers: list[Callable[[], object]] = []
         self._releasers: list[Callable[[], object]] = []
+        self._collector = CollectorWatch()
         _open_scopes.add(self)
+        _close_at_exit()
 
     def __enter__(self) -> Scope:
         return self
@@ -81,12 +86,12 @@ class Scope:
             first, self.closed = not self.closed, True
             self._closer = self._closer or here
         if not first:
-            if not collector.is_running_here() and here not in (self._closer, *self._threads):
+            if not self._collector.is_running_here() and here not in (self._closer, *self._threads):
                 self._released.wait(2 * _JOIN_SECONDS)
             return
         while self._wakers:
             self._wakers.pop()()
-        if collector.is_running_here():
+        if self._collector.is_running_here():
             self._closer = threading.Thread(target=self._release, name="shardstream", daemon=True)
             self._closer.start()
         else:
@@ -103,6 +108,7 @@ class Scope:
         finally:
             _open_scopes.discard(self)
             self._released.set()
+            self._collector.close()
 
     def result(self, future: Future[T]) -> T:
         try:
@@ -188,25 +194,33 @@ class ThreadPool:
             self._jobs.put((future, job))
         return future
 
-    def run_all(self, jobs: Iterable[Callable[[], object]], at_once: int | None = None) -> None:
-        """Run the jobs side by side. Raise the first error, and then start no more of them."""
-        pending = list(jobs)[::-1]
+    def map(self, function: Callable[[T], R], items: Iterable[T], at_once: int | None = None) -> list[R]:
+        """`function` of each item, side by side. After a failure no more start, and the earliest item's is raised."""
+        pending = deque(enumerate(items))
+        results: list[Any] = [None] * len(pending)
+        errors: dict[int, BaseException] = {}
 
         def drain() -> None:
             while not self._scope.closed:
                 try:
-                    job = pending.pop()
+                    number, item = pending.popleft()
                 except IndexError:
                     return
                 try:
-                    job()
-                except BaseException:
+                    results[number] = function(item)
+                except BaseException as error:
                     pending.clear()
-                    raise
-            raise Closed
+                    if not self._scope.closed:
+                        errors[number] = error
 
-        for future in [self.submit(drain) for _ in range(min(self.size, at_once or self.size, len(pending)))]:
-            self._scope.result(future)
+        try:
+            for future in [self.submit(drain) for _ in range(min(self.size, at_once or self.size, len(pending)))]:
+                self._scope.result(future)
+            if errors:
+                raise errors[min(errors)]
+        finally:
+            errors.clear()  # their tracebacks lead back here, and the cycle would keep the windows alive
+        return results
 
     def _grow(self) -> None:
         if self._started < self.size:
@@ -234,7 +248,29 @@ class ThreadPool:
         self._jobs.put(None)
 
 
-@atexit.register
+def parallel_map(
+    function: Callable[[T], R], items: Iterable[T], threads: int, *, cancel: Callable[[], object] | None = None
+) -> list[R]:
+    """`ThreadPool.map` on threads of its own. Each call must have a deadline, as a request to a store has.
+
+    `cancel` is called on an interrupt, to end the calls that are under way.
+    """
+    if len(items := list(items)) < 2 or threads < 2:
+        return list(map(function, items))
+    with Scope(threading.TIMEOUT_MAX) as scope:
+        try:
+            return ThreadPool(scope, threads).map(function, items)
+        except KeyboardInterrupt:
+            if cancel is not None:
+                cancel()
+            raise
+
+
+@cache
+def _close_at_exit() -> None:
+    atexit.register(_close_all)
+
+
 def _close_all() -> None:
     """A daemon thread that is inside Arrow or the codec when the interpreter ends would abort the process."""
     for scope in list(_open_scopes):

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, Protocol
 
 from shardstream.errors import DamagedError, DataError, StoreError
+from shardstream.runtime.forks import on_fork
 
 CHECK_ATTEMPTS = 3  # fetches of remote bytes that fail a check, before they count as damage
 
@@ -65,7 +64,7 @@ class RequestTracker:
         self.reset()
         self.sizes: dict[str, int] = {}  # see Store.expect
         self.open_files: dict[tuple[str, int | None], Any] | None = None  # see Store.scoped
-        _SCOPES.add(self)
+        on_fork(self, in_child=RequestTracker.reset)
 
     def reset(self) -> None:
         self.cancelled = False
@@ -88,7 +87,7 @@ class RequestTracker:
             raise CancelledError("the request was abandoned because its reader was closed")
 
     def watch(self, future: Future[Any]) -> None:
-        """Cancel `future` along with this scope, until it is forgotten."""
+        """Cancel `future` along with this tracker, until it is forgotten."""
         with self._lock:
             self._waiting.add(future)
         if self.cancelled:
@@ -103,17 +102,6 @@ class RequestTracker:
         self.cancelled, self.open_files = True, None
         for future in self._waiting.copy():
             future.cancel()
-
-
-_SCOPES: weakref.WeakSet[RequestTracker] = weakref.WeakSet()
-
-
-def _reset_scopes() -> None:
-    for scope in _SCOPES:
-        scope.reset()
-
-
-os.register_at_fork(after_in_child=_reset_scopes)
 
 
 def too_short(place: str, size: int | None, end: int) -> DamagedError:

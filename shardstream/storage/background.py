@@ -17,6 +17,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from shardstream.runtime.forks import on_fork
+
 if TYPE_CHECKING:
     from shardstream.storage.clients import Client
 
@@ -45,8 +47,11 @@ class RequestLoop:
         self.loop.set_exception_handler(lambda *_: None)  # its reports would quote signed URLs; callers get the errors
         self._leases: list[CachedClient] = []  # most recently used first; touched only on the loop
         self._closing: set[asyncio.Task[None]] = set()
+        self._inherited: list[CachedClient] = []
         self._stopped = False
         threading.Thread(target=self.loop.run_forever, name="shardstream-requests", daemon=True).start()
+        on_fork(self, in_child=RequestLoop.disown)
+        atexit.register(self.stop)
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         if not self._stopped:
@@ -89,37 +94,26 @@ class RequestLoop:
 
     def disown(self) -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # outlives even the interpreter's shutdown
-        for lease in self._leases:
+        atexit.unregister(self.stop)
+        _loops.clear()
+        leases, self._leases = self._leases, []
+        self._inherited += leases  # a grandchild has nothing more to do
+        for lease in leases:
             if client := lease.ready():
                 client.disown()
 
 
-_lock = threading.Lock()
-_current: RequestLoop | None = None
+_loops: dict[int, RequestLoop] = {}  # by process id
+_locks: dict[int, threading.Lock] = {}  # one that another thread held at a fork is never released in the child
 
 
 def background() -> RequestLoop:
-    global _current
-    with _lock:
-        if _current is None:
-            _current = RequestLoop()
-        return _current
-
-
-def _after_fork() -> None:
-    global _current, _lock
-    if _current is not None:
-        _current.disown()
-    _current, _lock = None, threading.Lock()
-
-
-def _at_exit() -> None:
-    if _current is not None:
-        _current.stop()
-
-
-os.register_at_fork(after_in_child=_after_fork)
-atexit.register(_at_exit)
+    """This process's loop, which starts with its first remote request."""
+    pid = os.getpid()
+    with _locks.setdefault(pid, threading.Lock()):
+        if pid not in _loops:
+            _loops[pid] = RequestLoop()
+        return _loops[pid]
 
 
 async def in_thread(function: Callable[[], T]) -> T:

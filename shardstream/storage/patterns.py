@@ -8,7 +8,6 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
@@ -78,18 +77,12 @@ def _with_secrets(items: Sequence[Location], options: Options, root: str) -> Opt
 _Found = tuple[str, Iterator[Entry]]
 
 
+def _in_parallel(store: Store, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
+    return list(map(function, items)) if store.is_local else store.map(function, items)  # a disk answers at once
+
+
 def _settled(found: _Found) -> _Found:
     return found[0], iter(list(found[1]))
-
-
-def _in_parallel(store: Store, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    if store.is_local:
-        return list(map(function, items))
-    results: list[Any] = []
-    with ThreadPoolExecutor(store.concurrency) as pool:
-        for at in range(0, len(items), 16 * store.concurrency):  # a mistake in a huge pattern fails early
-            results += pool.map(function, items[at : at + 16 * store.concurrency])
-    return results
 
 
 def _resolve(top: Store, item: Location) -> _Found:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, BinaryIO, TypeVar, cast
 
 from shardstream.errors import DamagedError, UsageError
+from shardstream.runtime.threads import parallel_map
 from shardstream.storage.backend import CHECK_ATTEMPTS, Backend, Entry, RequestTracker, too_long
 from shardstream.storage.local import LocalBackend
 from shardstream.storage.locations import WEB, parse
@@ -126,6 +127,10 @@ class Store:
             except DamagedError:
                 self._scope.count(retries=1)
         return attempt()
+
+    def map(self, request: Callable[[Any], T], items: Iterable[Any]) -> builtins.list[T]:
+        """`request` of each item, as many at once as suits this store. The first failure, in order, ends it."""
+        return parallel_map(request, items, self.concurrency)
 
     def open(self, path: str, size: int, *, start: int = 0) -> BinaryIO:
         """A buffered, seekable, read-only file of the object's first `size` bytes, placed at `start`."""

@@ -9,8 +9,6 @@ from itertools import islice
 from typing import Any
 
 from shardstream.errors import DataError, UsageError
-from shardstream.training.dataset import ShardedIterableDataset
-from shardstream.training.loader import StreamLoader
 
 OnStep = Callable[[int, int, int, int], None]  # the epoch, its steps done and in all, and its records so far
 
@@ -42,31 +40,32 @@ class Simulation:
 
 
 def simulate(
-    source: Any,
+    open_loader: Callable[[], Any],
     *,
-    workers: int,
     step_seconds: float,
     epochs: int,
     max_steps: int | None = None,
     progress: OnStep = lambda *_: None,
-    **dataset_arguments: Any,
 ) -> Simulation:
-    """Run one rank's loop. A sleep leaves the interpreter free, as waiting for a GPU does."""
+    """Run one rank's loop over the StreamLoader that `open_loader` makes, which is timed too.
+
+    A sleep leaves the interpreter free, as waiting for a GPU does.
+    """
     if not 0 <= step_seconds <= MAX_STEP_SECONDS:
         raise UsageError(f"the step time is {step_seconds}. Give seconds, from 0 to {MAX_STEP_SECONDS}.")
     began = time.perf_counter()
-    dataset = ShardedIterableDataset(source, **dataset_arguments)
+    loader = open_loader()
     open_seconds = time.perf_counter() - began
-    if not len(dataset):
+    if not len(loader):
         raise DataError("there are no records to read, so there is nothing to time. Check the path.")
-    with StreamLoader(dataset, num_workers=workers, persistent_workers=True) as loader:
+    with loader:
         steps = min(len(loader), max_steps or len(loader))
         timings = [_run_epoch(loader, epoch, steps, step_seconds, progress) for epoch in range(epochs)]
     wait_share = sum(timing.wait_seconds for timing in timings) / sum(timing.seconds for timing in timings)
     return Simulation(open_seconds, timings[0].first_batch_seconds, wait_share, timings)
 
 
-def _run_epoch(loader: StreamLoader, epoch: int, steps: int, step_seconds: float, progress: OnStep) -> EpochTiming:
+def _run_epoch(loader: Any, epoch: int, steps: int, step_seconds: float, progress: OnStep) -> EpochTiming:
     before = loader.stats()
     loader.set_epoch(epoch)
     began = asked = time.perf_counter()

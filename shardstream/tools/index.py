@@ -10,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 from shardstream.building.commit import Content, clean_up, newest_manifest, publish, published_builds
-from shardstream.building.documents import at_once
 from shardstream.building.driver import BuildResult, Driver, Progress
 from shardstream.building.engines import Placement
 from shardstream.building.jobs import Task, TaskProgress
@@ -23,8 +22,11 @@ from shardstream.errors import BuildError, DamagedError, DataError, UsageError
 from shardstream.formats import Description, WriteOptions, get_format
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.files import SCHEMA, describe_files
-from shardstream.manifest import Manifest, Shard, digest
+from shardstream.formats.traits import FORMATS, LOOSE
+from shardstream.manifest import Manifest, Shard
 from shardstream.storage import Entry, Store, expand, expand_lazily
+from shardstream.storage.documents import digest
+from shardstream.workers.shipping import Shipment, ship
 
 FILE_WEIGHT = 2**16  # what opening a file costs, in bytes
 LIGHT_BYTES = 64 * MB
@@ -79,7 +81,7 @@ class _IndexRun:
 
     def check_home(self) -> None:
         home, base = self.home, self.base
-        if base and (base.root != self.root or (base.format == "files") != self.files):
+        if base and (base.root != self.root or FORMATS[base.format].loose != self.files):
             held = f"an index of {base.root}" if base.root else f"a dataset of {base.format}"
             raise BuildError(f"{home.url} already holds {held}. It is untouched. Name another folder with --out.")
         if self.root and base is None:
@@ -117,19 +119,23 @@ class _IndexRun:
                 return False
 
         shards = list(self.base.shards())
-        return {shard.path for shard, ok in zip(shards, at_once(self.home, intact, shards), strict=True) if not ok}
+        return {shard.path for shard, ok in zip(shards, self.home.map(intact, shards), strict=True) if not ok}
 
     def save_listing(self) -> BuildResult:
         """Listing is all the work, so there are no tasks."""
         described = describe_files(*expand_lazily(self.source, self.options))
         shards = [description.shard for description in described]
-        if self.base and self.base.fingerprint == Manifest.of("files", SCHEMA, shards).fingerprint and not self.broken:
+        if (
+            self.base
+            and self.base.fingerprint == Manifest.of(LOOSE.name, SCHEMA, shards).fingerprint
+            and not self.broken
+        ):
             return BuildResult.of(self.home, "unchanged", self.base, None)
-        at_once(self.home, lambda description: _store_files(self.home, description), described)
+        self.home.map(lambda description: _store_files(self.home, description), described)
         after = max((id.generation for id in published_builds(self.base, INDEX_KEY)), default=0)
         id, settings = BuildId.new(INDEX_KEY, after + 1), {"source": name_source(self.source), "files": True}
         facts = {"records": sum(shard.records for shard in shards), "shards": len(shards), "settings": settings}
-        content: Content = ("files", SCHEMA, shards, self.root)
+        content: Content = (LOOSE.name, SCHEMA, shards, self.root)
         manifest = publish(self.home, id, after, lambda _: content, kind="index", **facts)
         return BuildResult.of(self.home, "published", manifest, id)
 
@@ -207,8 +213,8 @@ class IndexJob:
         self._data, self._home, self._plan = data, home, plan
         self._pages = PlanPages(home, plan)
 
-    def pickled(self, *, other_machines: bool) -> bytes:
-        return pickle.dumps(self)
+    def ship(self, *, other_machines: bool) -> Shipment:
+        return ship(self, pickle.Pickler, None)
 
     def describe(self, task: Task) -> str:
         return self._pages.describe(task.number)

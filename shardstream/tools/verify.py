@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
-from shardstream.datasets.finding import Source, find_shards, map_files, name_source
+from shardstream.datasets.finding import Source, find_shards, name_source
 from shardstream.datasets.opening import catalog_of, published_version
 from shardstream.errors import AccessError, DamagedError, DataError, NotFoundError, UsageError
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.files import listed_entries
+from shardstream.formats.traits import FORMATS
 from shardstream.manifest import META_DIR, Manifest, Shard, manifest_path, read_manifest
+from shardstream.runtime.threads import parallel_map
 from shardstream.storage import Entry, Store, is_junk, unfinished_name
 
 _MANIFEST = re.compile(rf"{META_DIR}/manifest-(\d{{6,9}})\.json")
@@ -115,22 +117,20 @@ def _verify_dataset(
         return
     if not report.damage and not home.is_web:
         # The files of a listing are named in its indexes, not in the manifest.
-        listing = home.walk(META_DIR if chosen.format == "files" else "")
+        listing = home.walk(META_DIR if FORMATS[chosen.format].loose else "")
         report.strays = [entry.path for entry in listing if _is_stray(entry.path, known)]
     report.format, report.version = chosen.format, chosen.version
     catalog = catalog_of(home, chosen)
-    if chosen.format == "files" and report.quick:  # a page at a time: each looks at many objects at once
+    if FORMATS[chosen.format].loose and report.quick:  # a page at a time: each looks at many objects at once
         run(catalog.data, [(page.bytes, partial(_check_listed, catalog, page)) for page in chosen.shards()], workers=1)
     else:
         run(catalog.data, [(s.bytes, partial(_check_shard, catalog, s, report.quick)) for s in chosen.shards()])
 
 
 def _paths(manifest: Manifest) -> Iterable[str]:
-    from shardstream.formats.tfrecord.text_index import text_index_path
-
     yield manifest_path(manifest.version)
     for shard in manifest.shards():
-        yield from (shard.path, shard.index_path, text_index_path(shard.path))
+        yield from (shard.path, shard.index_path, shard.text_index_path)
 
 
 def _is_stray(path: str, known: set[str]) -> bool:
@@ -153,12 +153,12 @@ def _check_listed(catalog: Catalog, page: Shard) -> tuple[int, list[str]]:
         entries = listed_entries(catalog, page)
     except DataError as error:
         return page.records, [str(error)]
-    found = map_files(catalog.data, partial(_misplaced, catalog.data, "object"), entries)
+    found = catalog.data.map(partial(_misplaced, catalog.data, "object"), entries)
     return page.records, [line for lines in found for line in lines]
 
 
 def _check_shard(catalog: Catalog, shard: Shard, quick: bool) -> tuple[int, list[str]]:
-    loose = catalog.manifest.format == "files"
+    loose = FORMATS[catalog.manifest.format].loose
     damage = [] if loose else _misplaced(catalog.data, "shard", Entry(shard.path, shard.bytes))
     if not quick and not damage:
         try:
@@ -173,16 +173,16 @@ def _check_shard(catalog: Catalog, shard: Shard, quick: bool) -> tuple[int, list
 def _check_in_place(store: Store, entry: Entry, name: str, quick: bool) -> tuple[int, list[str]]:
     """Each file stands alone, so that one that cannot be opened does not hide the state of the others."""
     shard_format = get_format(name)
-    if quick and name == "tfrecord":
-        return 0, []  # counting its records would mean reading them
+    if quick and not FORMATS[name].columnar:
+        return 0, []  # it has no footer, so counting its records would mean reading them
     try:
         found = shard_format.describe(store, entry, thorough=False)
-        manifest = Manifest.of(name, shard_format.merge([found]), [found.shard], version=0)
+        catalog = Catalog.in_place(store, name, shard_format.merge([found]), [found])
     except DataError as error:
         return 0, [str(error)]
     if quick:
         return found.shard.records, []
-    return _check_shard(Catalog(manifest, store, store, found.files), found.shard, quick=False)
+    return _check_shard(catalog, found.shard, quick=False)
 
 
 def _run(
@@ -196,25 +196,16 @@ def _run(
     if workers is None:
         workers = min(os.cpu_count() or 1, _REMOTE_WORKERS) if store.is_local else _REMOTE_WORKERS
     report.shards, report.bytes = len(checks), sum(size for size, _ in checks)
-    damage: dict[int, list[str]] = {}
-    running: dict[Future[tuple[int, list[str]]], int] = {}
-    started = done = 0
+    done, lock = 0, threading.Lock()
     on_progress(0, report.bytes)
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="shardstream-verify")
-    try:
-        while started < len(checks) or running:
-            while started < len(checks) and len(running) < 2 * workers:
-                running[pool.submit(checks[started][1])] = started
-                started += 1
-            for future in wait(running, return_when=FIRST_COMPLETED).done:
-                number = running.pop(future)
-                records, damage[number] = future.result()
-                report.records += records
-                done += checks[number][0]
-                on_progress(done, report.bytes)
-    except BaseException:
-        store.cancel()
-        raise
-    finally:
-        pool.shutdown(cancel_futures=True)
-    report.damage += [line for number in sorted(damage) for line in damage[number]]
+
+    def run_one(sized: tuple[int, _Check]) -> tuple[int, list[str]]:
+        nonlocal done
+        found = sized[1]()
+        with lock:
+            on_progress(done := done + sized[0], report.bytes)
+        return found
+
+    for records, damage in parallel_map(run_one, checks, workers, cancel=store.cancel):
+        report.records += records
+        report.damage += damage

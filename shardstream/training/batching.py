@@ -7,12 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import count
 from typing import Any
 
 from shardstream.errors import TransformError
 from shardstream.order.arrays import Key
-from shardstream.order.plan import EpochPlan
+from shardstream.order.interface import Plan
 from shardstream.reading.chunks import Chunk, batches, batches_by_chunk
 from shardstream.reading.stream import Stream
 from shardstream.runtime.threads import Scope
@@ -22,10 +21,9 @@ from shardstream.training.seeding import seeded
 
 @dataclass(frozen=True, eq=False)
 class BatchMaker:
-    """A stream and the user's functions.
+    """Turns a stream's chunks into batches of tensors, or into records, through the user's functions.
 
-    Seeds belong to the batch: they follow from the seed, epoch, data rank, worker and step. So a resumed run, a retry
-    and a tensor-parallel replica all get the same augmentation.
+    The random generators are seeded for each batch while those run, from a key that the order gives.
     """
 
     stream: Stream
@@ -37,23 +35,23 @@ class BatchMaker:
     def runs_user_code(self) -> bool:
         return any(function is not None for function in (self.transform, self.collate_fn, self.batch_transform))
 
-    def batches(self, chunks: Iterable[Chunk], plan: EpochPlan, rank: int, worker: int) -> Iterator[Any]:
+    def batches(self, chunks: Iterable[Chunk], plan: Plan, rank: int, worker: int) -> Iterator[Any]:
         """The lane's finished batches."""
         cut = batches(chunks, plan.position.topology.batch_size)
         if not self.runs_user_code:
             return (to_batch(batch.columns) for batch in cut)
-        return map(self._finish, cut, self._keys(plan, rank, worker))
+        return map(self._finish, cut, plan.batch_keys(rank, worker))
 
-    def plain_batches(self, chunks: Iterable[Chunk], plan: EpochPlan, scope: Scope, depth: int) -> Iterator[Any]:
-        """`batches` for a feed with no user code, made in a thread of `scope`, `depth` chunks ahead."""
+    def plain_batches(self, chunks: Iterable[Chunk], plan: Plan, scope: Scope, depth: int) -> Iterator[Any]:
+        """`batches` where there is no user code, made in a thread of `scope`, `depth` chunks ahead."""
         groups = batches_by_chunk(chunks, plan.position.topology.batch_size)
         ready = scope.background((deque(to_batch(batch.columns) for batch in cut) for cut in groups), depth)
         return (group.popleft() for group in ready for _ in range(len(group)))  # keeps no batch that it has given
 
-    def records(self, chunks: Iterable[Chunk], plan: EpochPlan, rank: int, worker: int) -> Iterator[Any]:
+    def records(self, chunks: Iterable[Chunk], plan: Plan, rank: int, worker: int) -> Iterator[Any]:
         """The lane's records, one by one."""
         for batch, key in zip(
-            batches(chunks, plan.position.topology.batch_size), self._keys(plan, rank, worker), strict=False
+            batches(chunks, plan.position.topology.batch_size), plan.batch_keys(rank, worker), strict=False
         ):
             if self.transform is None:
                 yield from batch.records()
@@ -96,11 +94,6 @@ class BatchMaker:
     @cached_property
     def _collate(self) -> Callable[[list[Any]], Any]:
         return self.collate_fn or Collate(self.stream.schema, None, transformed=True)
-
-    def _keys(self, plan: EpochPlan, rank: int, worker: int) -> Iterator[Key]:
-        position = plan.position
-        lane = (self.stream.settings.seed, position.epoch, "batch", len(position.stages), rank, worker)
-        return ((*lane, step) for step in count(plan.first_step(worker), position.topology.workers))
 
     def _finish(self, chunk: Chunk, key: Key) -> Any:
         with seeded(key):

@@ -29,18 +29,27 @@ def resolve(device: torch.device | None) -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device() if device.index is None else device.index)
 
 
-def pinned(batches: Iterator[Any], gpu: torch.device) -> Iterator[Any]:
-    for batch in batches:
+def pinner(target: torch.device | None, pin_memory: bool) -> Callable[[Any], Any] | None:
+    """What puts a batch in page-locked memory, if it is on its way to a GPU or that was asked for."""
+    on_gpu = target is not None and target.type == "cuda"
+    if not (on_gpu or (pin_memory and torch.cuda.is_available())):
+        return None
+    gpu = target if on_gpu else resolve(torch.device("cuda"))
+
+    def pin(batch: Any) -> Any:
         with torch.cuda.device(gpu):  # or pinning would make a context on GPU 0 in every rank
-            held = batch.pin_memory() if hasattr(batch, "pin_memory") else map_tensors(batch, _pin)
-        yield held
+            return batch.pin_memory() if hasattr(batch, "pin_memory") else map_tensors(batch, _pin)
+
+    return pin
 
 
 def _pin(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
 
 
-def moved(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+def moved(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:
+    if device is None or device.type == "cpu":
+        return batches
     if device.type == "cuda":
         return _moved_ahead(batches, device)
     return (map_tensors(batch, lambda tensor: tensor.to(device), _mover(device)) for batch in batches)

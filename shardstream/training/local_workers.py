@@ -1,8 +1,7 @@
-"""StreamLoader's worker processes. Each reads one lane and sends it down a socket of its own.
+"""Where StreamLoader's batches are made: in background threads, or in worker processes that each read one lane.
 
-A pass is one exchange: the loader sends a position and later None; the worker sends items and ends with "end" or
-"error". The socket's buffer bounds what a worker can have in flight. Nothing is shared, so a worker can be killed at
-any moment and leaves nothing behind.
+A pass is one exchange with each process. The loader sends a position, and later None to stop. The worker sends items,
+and ends with "end" or "error".
 """
 
 from __future__ import annotations
@@ -10,33 +9,70 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pickle
-import select
+import queue
 import signal
 import socket
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 import torch
 
 from shardstream.errors import UsageError, WorkerError
-from shardstream.order.plan import EpochPlan
-from shardstream.order.settings import Position
+from shardstream.order.interface import Order, OrderPosition, Plan
 from shardstream.reading.lane import LaneReader
-from shardstream.runtime import collector
 from shardstream.runtime.memory import keep_freed_pages
 from shardstream.runtime.threads import Scope
 from shardstream.training.batching import BatchMaker
-from shardstream.workers import messages as wire
+from shardstream.workers.messages import Channel, Message, WorkerFailure
+from shardstream.workers.processes import Worker, listen, stop_workers
+
+Counters = Callable[[], Mapping[str, int]]  # gives the requests, bytes and retries so far
 
 _GRACE_SECONDS = 1.0
-_PRELOADED = ["torch", "pyarrow.parquet", "shardstream.training.local_workers"]
+_PRELOADED = ["torch", "pyarrow.parquet", __name__]
 
 
-def get_context(context: Any) -> Any:
+class LocalWorkers:
+    """`depth` batches or chunks wait ready for each worker."""
+
+    def __init__(self, context: Any, depth: int, persistent: bool) -> None:
+        _get_context(context)
+        self._context, self._depth, self._persistent = context, depth, persistent
+        self._processes: LaneProcesses | None = None
+
+    def start(
+        self, maker: BatchMaker, plan: Plan, rank: int, count: int, scope: Scope
+    ) -> tuple[Iterator[Any], list[Counters]]:
+        if not count:
+            lane = LaneReader(maker.stream, plan, rank, 0, scope, self._depth)
+            in_caller = maker.runs_user_code
+            batches = maker.batches(lane, plan, rank, 0) if in_caller else maker.plain_batches(lane, plan, scope, 1)
+            return batches, [lane.counters]
+        processes = self._processes
+        if processes is None or processes.maker.transform != maker.transform or not processes.claim():
+            self.close()
+            self._processes = processes = LaneProcesses(maker, count, _get_context(self._context))
+        lanes, counters = processes.start_pass(plan, rank, scope, depth=self._depth, keep=self._persistent)
+        steps = range(plan.position.steps, plan.position.steps + plan.steps_left(rank))
+        return map(next, (lanes[step % len(lanes)] for step in steps)), counters
+
+    def pass_ended(self, *, abandoned: bool) -> None:
+        """Closing the pass's scope has stopped the processes already, unless they persist."""
+
+    def close(self) -> None:
+        if self._processes is not None:
+            self._processes.close()
+            self._processes = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_processes": None}
+
+
+def _get_context(context: Any) -> Any:
     if context is None or isinstance(context, str):
         if context is not None and context not in multiprocessing.get_all_start_methods():
             methods = ", ".join(multiprocessing.get_all_start_methods())
@@ -45,88 +81,73 @@ def get_context(context: Any) -> Any:
     return context
 
 
-class Workers:
+class LaneProcesses:
     """A set of processes, which serves one pass at a time: its maker's, and then that of whoever can `claim` it."""
 
-    def __init__(self, feed: BatchMaker, count: int, context: Any) -> None:
-        self.feed = feed
+    def __init__(self, maker: BatchMaker, count: int, context: Any) -> None:
+        self.maker = maker
         keep_freed_pages()
-        self._processes: list[Any] = []
-        self._ends: list[socket.socket] = []
+        self._workers: list[Worker] = []
         self._finished: list[threading.Event] = []
         self._serving = threading.Lock()  # held until a pass's last message has been read
         self._serving.acquire()
-        self.close = weakref.finalize(self, _stop, os.getpid(), self._processes, self._ends)
-        if context.get_start_method() == "fork":
-            collector.shield_forks()
-        elif context.get_start_method() == "forkserver":
+        self.close = weakref.finalize(self, _stop, os.getpid(), self._workers)
+        if context.get_start_method() == "forkserver":
             from multiprocessing import forkserver
 
-            preloaded = getattr(forkserver._forkserver, "_preload_modules", [])  # type: ignore[attr-defined]
-            context.set_forkserver_preload(list(dict.fromkeys([*preloaded, *_PRELOADED])))
+            preloaded = getattr(getattr(forkserver, "_forkserver", None), "_preload_modules", None)
+            if preloaded is not None:  # there is no public way to read the list, and the program's own must stay
+                context.set_forkserver_preload(list(dict.fromkeys([*preloaded, *_PRELOADED])))
         try:
             for number in range(count):
-                self._launch(context, number)
-        except BaseException:
+                self._workers.append(Worker.from_context(context, _serve, maker, number, name=f"shardstream-{number}"))
+        except BaseException as error:
             self.close()
-            raise
-
-    def _launch(self, context: Any, number: int) -> None:
-        ours, theirs = wire.channel()
-        self._ends.append(ours)
-        process = context.Process(target=_serve, args=(self.feed, number, theirs), name=f"shardstream-{number}")
-        process.daemon = True
-        with theirs:
-            try:
-                process.start()
-            except (pickle.PicklingError, AttributeError, TypeError) as error:
+            if isinstance(error, (pickle.PicklingError, AttributeError, TypeError)):
                 raise UsageError(
                     f"a worker process cannot be sent the transform or collate_fn ({error}). Define it at the top "
                     'level of a module, or use multiprocessing_context="fork" or num_workers=0.'
                 ) from error
-        self._processes.append(process)
+            raise
 
     def claim(self) -> bool:
         """False while the sockets may hold anything of an earlier pass, which would be taken for the next one's."""
         idle = self._serving.acquire(blocking=False)
-        return idle and self.close.alive and all(process.is_alive() for process in self._processes)
+        return idle and self.close.alive and all(worker.process.is_alive() for worker in self._workers)
 
     def start_pass(
-        self, plan: EpochPlan, rank: int, scope: Scope, *, depth: int, keep: bool, counters: list[Counter[str]]
-    ) -> list[Iterator[Any]]:
+        self, plan: Plan, rank: int, scope: Scope, *, depth: int, keep: bool
+    ) -> tuple[list[Iterator[Any]], list[Counters]]:
         """The batches of each lane. With `keep` the processes outlive `scope`, if they wind down in good time."""
-        self._finished = [threading.Event() for _ in self._ends]
+        self._finished = [threading.Event() for _ in self._workers]
         scope.on_close(self._wind_down if keep else self.close)
-        lanes = []
-        for worker, end in enumerate(self._ends):
-            with suppress(OSError):  # a dead worker is reported when its first batch is due
-                wire.send(end, wire.pack((plan.position, rank, scope.timeout)))
-            counters.append(Counter())
-            items = self._receive(worker, counters[-1])
-            finished = self.feed.runs_user_code
+        lanes, counters = [], [Counter[str]() for _ in self._workers]
+        for number, worker in enumerate(self._workers):
+            worker.send((plan.position, rank, scope.timeout))
+            items, finished = self._receive(number, counters[number]), self.maker.runs_user_code
             lanes.append(
-                scope.background(items, depth) if finished else self.feed.plain_batches(items, plan, scope, depth)
+                scope.background(items, depth) if finished else self.maker.plain_batches(items, plan, scope, depth)
             )
         if keep:
             scope.after_close(self._drain)
-        return lanes
+        return lanes, [counter.copy for counter in counters]
 
-    def _receive(self, worker: int, counter: Counter[str]) -> Iterator[Any]:
-        while not self._finished[worker].is_set():
+    def _receive(self, number: int, counter: Counter[str]) -> Iterator[Any]:
+        while not self._finished[number].is_set():
             try:
-                kind, item, counts = wire.receive(self._ends[worker])
+                kind, item, counts = self._workers[number].channel.receive().open()
             except (EOFError, OSError):
-                raise self._death(worker) from None
+                raise self._death(number) from None
             dict.update(counter, counts)
             if kind == "item":
                 yield item
                 continue
-            self._finished[worker].set()
+            self._finished[number].set()
             if kind == "error":
-                raise item[0] from wire.RemoteTraceback(item[1])
+                item.reraise()
 
-    def _death(self, worker: int) -> WorkerError:
-        process = self._processes[worker]
+    def _death(self, number: int) -> WorkerError:
+        process = self._workers[number].process
         process.join(_GRACE_SECONDS)
         code = process.exitcode
         how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else f"exited with code {code}"
@@ -135,21 +156,20 @@ class Workers:
             if code == -signal.SIGKILL
             else "Run with num_workers=0 to see whether the transform is at fault."
         )
-        return WorkerError(f"loader worker {worker} (process {process.pid}) {how}. {advice}")
+        return WorkerError(f"loader worker {number} (process {process.pid}) {how}. {advice}")
 
     def _wind_down(self) -> None:
         """Ask the workers to end their pass. The timer frees whoever waits for one that is stuck in a transform."""
-        for end in self._ends:
-            with suppress(OSError):
-                wire.send(end, wire.pack(None))
+        for worker in self._workers:
+            worker.send(None)
         self._timer = threading.Timer(_GRACE_SECONDS, self.close)
         self._timer.daemon = True
         self._timer.start()
 
     def _drain(self) -> None:
-        for worker in range(len(self._ends)):
+        for number in range(len(self._workers)):
             with suppress(Exception):  # the pass is over, and `claim` tells the next one whether to start afresh
-                for _ in self._receive(worker, Counter()):
+                for _ in self._receive(number, Counter()):
                     pass
         self._timer.cancel()
         self._timer.join()
@@ -159,55 +179,42 @@ class Workers:
             self.close()
 
 
-def _stop(owner: int, processes: list[Any], ends: list[socket.socket]) -> None:
-    if owner != os.getpid():
-        return
-    for process in processes:
-        process.terminate()
-    for end in ends:
-        with suppress(OSError):
-            end.shutdown(socket.SHUT_RDWR)  # wakes a thread that is reading it
-    for process in processes:
-        process.join(_GRACE_SECONDS)
-        process.kill()
-        process.join(10 * _GRACE_SECONDS)
-    for end in ends:
-        end.close()
+def _stop(owner: int, workers: list[Worker]) -> None:
+    if owner == os.getpid():
+        for worker in workers:
+            worker.process.terminate()  # it may be in code that holds the GIL, where it would not notice a hang-up
+        stop_workers(workers, _GRACE_SECONDS)
 
 
-def _serve(feed: BatchMaker, worker: int, end: socket.socket) -> None:
+def _serve(end: socket.socket, maker: BatchMaker, number: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(1)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
-    with suppress(EOFError, OSError):
+    inbox = listen(channel := Channel(end))
+    with suppress(OSError):
         while True:
-            if (request := wire.receive(end)) is not None:
-                _serve_pass(feed, worker, end, *request)
+            if (request := inbox.get().open()) is not None:
+                _serve_pass(maker, number, channel, inbox, *request)
 
 
 def _serve_pass(
-    feed: BatchMaker, worker: int, end: socket.socket, position: Position, rank: int, timeout: float
+    maker: BatchMaker,
+    number: int,
+    channel: Channel,
+    inbox: queue.Queue[Message],
+    position: OrderPosition,
+    rank: int,
+    timeout: float,
 ) -> None:
-    poll = select.poll()
-    poll.register(end, select.POLLIN)
     with Scope(timeout) as scope:
         try:
-            plan = feed.stream.plan(position)
-            lane = LaneReader(feed.stream, plan, rank, worker, scope)
-            for item in feed.batches(lane, plan, rank, worker) if feed.runs_user_code else lane:
-                wire.send(end, wire.pack(("item", item, lane.counters())))
-                if poll.poll(0):
+            order: Order = maker.stream.order
+            lane = LaneReader(maker.stream, plan := order.plan(position), rank, number, scope)
+            for item in maker.batches(lane, plan, rank, number) if maker.runs_user_code else lane:
+                channel.send(("item", item, lane.counters()))
+                if not inbox.empty():
                     break
             last: tuple[str, Any, Any] = ("end", None, lane.counters())
         except Exception as error:
-            last = ("error", wire.describe_error(error), {})
-    wire.send(end, wire.pack(last))
-
-
-def _exit_with_parent() -> None:
-    """Other children of the trainer hold copies of its sockets, so their closing cannot be counted on."""
-    parent, first = multiprocessing.parent_process(), os.getppid()
-    while parent is not None and parent.is_alive() and os.getppid() == first:
-        parent.join(_GRACE_SECONDS)
-    os._exit(1)
+            last = ("error", WorkerFailure.of(error), {})
+    channel.send(last)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple
 
 import torch.distributed as dist
+from torch.utils.data import get_worker_info
 
 from shardstream.errors import UsageError
 from shardstream.runtime.arguments import whole_number
@@ -16,6 +18,22 @@ from shardstream.runtime.arguments import whole_number
 class Rank(NamedTuple):
     rank: int
     world_size: int
+
+
+class RankFinder:
+    """Gives the rank that a dataset was told, or else finds it each time that it is asked."""
+
+    def __init__(self, given: Rank | None, inherited: Rank | None = None) -> None:
+        self.given, self._inherited, self._pid = given, inherited, os.getpid()
+
+    def __call__(self) -> Rank:
+        # A spawned rank holds its parent's rank too, and must not hand it down to the workers that it forks.
+        spawned_worker = self._inherited and get_worker_info() and self._pid == os.getpid()
+        return self.given or (self._inherited if spawned_worker else None) or find_rank()
+
+    def __reduce__(self) -> tuple[type[RankFinder], tuple[Rank | None, Rank | None]]:
+        """A spawned worker has no process group, so it is told the rank. Any other process finds its own."""
+        return RankFinder, (self.given, self() if get_spawning_popen() else None)
 
 
 def given_rank(

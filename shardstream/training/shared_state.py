@@ -1,9 +1,9 @@
-"""How a dataset's copies in DataLoader workers learn where a pass starts.
+"""The epoch and resume position, shared by a trainer and its DataLoader workers.
 
-A stock DataLoader tells its dataset nothing when a pass begins, and persistent workers keep the copy they were born
-with. So a rank's trainer and its own workers share a few hundred bytes in a file that has no name and vanishes with
-them. The trainer posts the next position there. The first worker to begin a pass records what it began with, and
-the others follow it, so one pass never mixes epochs.
+A stock DataLoader tells its dataset nothing when a pass begins, and persistent workers keep the copy that they were
+born with. So a rank's trainer and its own workers share a few hundred bytes, in a file that has no name and vanishes
+with them. The trainer *posts* the next position there. The first worker to begin a pass records what it began with,
+and the others follow it, so one pass never mixes epochs. Only `PositionTracker` uses this module.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
@@ -22,51 +22,63 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import get_worker_info
 
-from shardstream.order.settings import Position
+from shardstream.order.interface import Order, OrderPosition
+from shardstream.runtime import forks
 
 _SIZE_LIMIT = 2**20
 _PASSES_KEPT = 4
-_boards: weakref.WeakSet[SharedEpochState] = weakref.WeakSet()
 
 
-class Pass(NamedTuple):
-    start: Position
+class BegunPass(NamedTuple):
+    start: OrderPosition
     workers: int  # as the DataLoader was given: 0 for none
     stock: bool  # or else StreamLoader's
     current: bool  # whether the trainer has posted nothing new since
 
 
 class SharedEpochState:
-    """Every post has a new revision. A post's stages serve one pass: after that, its epoch starts from the top."""
+    """Each post has a new `revision`, and applies to one pass only.
 
-    def __init__(self, position: Position = Position(), revision: int = 1) -> None:  # noqa: B008
-        self._start(position, revision)
+    Later passes start where the order says. With `advancing`, each of them reads the next epoch instead.
+    """
 
-    def _start(self, position: Position, revision: int) -> None:
-        fd = os.memfd_create("shardstream") if hasattr(os, "memfd_create") else _unnamed_file()
-        self._attach(fd, os.getpid(), position, revision)
-        os.pwrite(fd, json.dumps({"posted": [position.to_json(), revision], "used": 0, "passes": []}).encode(), 0)
-
-    def _attach(self, fd: int, owner: int, position: Position, revision: int) -> None:
-        self._fd, self._owner, self._position, self.revision = fd, owner, position, revision
-        self._passes_begun = 0
+    def __init__(
+        self, order: Order, advancing: bool, position: OrderPosition, revision: int, shared: Any = None
+    ) -> None:
+        self._order, self._advancing, self._position, self.revision = order, advancing, position, revision
         self._lock = threading.RLock()  # a signal handler may save a checkpoint
+        if shared is None:
+            self._create()
+        else:
+            self._attach(shared[0].detach(), shared[1])
+        forks.on_fork(self, before=SharedEpochState._claim, in_child=SharedEpochState._renew_lock)
+
+    def _create(self) -> None:
+        self._attach(os.memfd_create("shardstream") if hasattr(os, "memfd_create") else _unnamed_file(), os.getpid())
+        state = {"posted": [self._position.to_json(), self.revision], "used": 0, "passes": []}
+        os.pwrite(self._fd, json.dumps(state).encode(), 0)
+
+    def _attach(self, fd: int, owner: int) -> None:
+        self._fd, self._owner, self._passes_begun = fd, owner, 0
         weakref.finalize(self, os.close, fd).atexit = False
-        _boards.add(self)
 
-    def __reduce__(self) -> tuple[Callable[..., SharedEpochState], tuple[Any, ...]]:
-        """A process that is being started shares the board. Any other copy gets one of its own."""
+    def _renew_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type[SharedEpochState], tuple[Any, ...]]:
+        """A process that is being started shares the state. Any other copy gets one of its own."""
         if get_spawning_popen() is None:
-            return type(self), (self.peek(), self.revision)
+            return SharedEpochState, (self._order, self._advancing, self.peek(), self.revision)
         self._claim()
-        return _shared, (type(self), reduction.DupFd(self._fd), self._owner, self._position, self.revision)
+        shared = reduction.DupFd(self._fd), self._owner
+        return SharedEpochState, (self._order, self._advancing, self._position, self.revision, shared)
 
-    def peek(self) -> Position:
+    def peek(self) -> OrderPosition:
         """Where the next pass would start."""
         with self._open() as state:
             return self._unless_used(state, self._position, self.revision)
 
-    def post(self, position: Position, *, same_pass: bool = False) -> None:
+    def post(self, position: OrderPosition, *, same_pass: bool = False) -> None:
         """With `same_pass` the last pass stays current: a wrapper may still be handing out its batches."""
         self._claim()
         with self._open() as state:
@@ -82,13 +94,13 @@ class SharedEpochState:
             first, state[name] = name not in state, True
         return first
 
-    def record(self, start: Position, workers: int, revision: int) -> None:
+    def record(self, start: OrderPosition, workers: int, revision: int) -> None:
         """Note a pass that StreamLoader has begun from that post."""
         self._claim()
         with self._open() as state:
             _add_pass(state, [None, workers, -1], start, revision)
 
-    def begin(self) -> Position:
+    def begin(self) -> OrderPosition:
         """Start a stock loader's pass, or join the one that another of its workers has started."""
         self._claim()
         worker = get_worker_info()
@@ -100,28 +112,34 @@ class SharedEpochState:
                 # A new worker holds the post from when iter() was called. Only a persistent one needs to look.
                 position, revision = self._position, self.revision
                 if worker and self._passes_begun:
-                    position, revision = Position.from_json(state["posted"][0]), state["posted"][1]
+                    position, revision = self._order.position_from_json(state["posted"][0]), state["posted"][1]
                 begun = _add_pass(state, key, self._unless_used(state, position, revision), revision)
             begun["joined"].append(number)
         self._passes_begun += worker is not None
-        return Position.from_json(begun["start"])
+        return self._order.position_from_json(begun["start"])
 
-    def last_pass(self) -> Pass | None:
+    def last_pass(self) -> BegunPass | None:
         with self._open() as state:
             begun = state["passes"][-1] if state["passes"] else None
         if begun is None:
             return None
         _, workers, count = begun["key"]
-        return Pass(Position.from_json(begun["start"]), workers, count >= 0, begun["revision"] == self.revision)
+        return BegunPass(
+            self._order.position_from_json(begun["start"]), workers, count >= 0, begun["revision"] == self.revision
+        )
 
-    @staticmethod
-    def _unless_used(state: dict[str, Any], position: Position, revision: int) -> Position:
-        return position if state["used"] < revision else Position(position.epoch)
+    def _unless_used(self, state: dict[str, Any], position: OrderPosition, revision: int) -> OrderPosition:
+        if state["used"] < revision:
+            return position
+        if self._advancing:
+            return self._order.start_of(self._order.position_from_json(state["passes"][-1]["start"]).epoch + 1)
+        return self._order.after_leaving(position)
 
     def _claim(self) -> None:
-        """A process that inherited the board and is no DataLoader worker is another rank: it must not share."""
+        """A process that inherited the state and is no DataLoader worker is another rank: it must not share."""
         if self._owner != os.getpid() and get_worker_info() is None:
-            self._start(self.peek(), self.revision)
+            self._position = self.peek()
+            self._create()
 
     @contextmanager
     def _open(self) -> Iterator[dict[str, Any]]:
@@ -137,17 +155,7 @@ class SharedEpochState:
                 fcntl.lockf(self._fd, fcntl.LOCK_UN)
 
 
-class AdvancingBoard(SharedEpochState):
-    """Once a post has served its pass, each further pass reads the next epoch."""
-
-    @staticmethod
-    def _unless_used(state: dict[str, Any], position: Position, revision: int) -> Position:
-        if state["used"] < revision:
-            return position
-        return Position(Position.from_json(state["passes"][-1]["start"]).epoch + 1)
-
-
-def _add_pass(state: dict[str, Any], key: list[Any], start: Position, revision: int) -> dict[str, Any]:
+def _add_pass(state: dict[str, Any], key: list[Any], start: OrderPosition, revision: int) -> dict[str, Any]:
     begun = {"key": key, "joined": [], "start": start.to_json(), "revision": revision}
     state["passes"] = [*state["passes"][1 - _PASSES_KEPT :], begun]
     state["used"] = max(state["used"], revision)
@@ -157,22 +165,3 @@ def _add_pass(state: dict[str, Any], key: list[Any], start: Position, revision: 
 def _unnamed_file() -> int:
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
-
-
-def _shared(kind: type[SharedEpochState], fd: Any, owner: int, position: Position, revision: int) -> SharedEpochState:
-    board = kind.__new__(kind)
-    board._attach(fd.detach(), owner, position, revision)
-    return board
-
-
-def _before_fork() -> None:
-    for board in list(_boards):
-        board._claim()
-
-
-def _after_fork() -> None:
-    for board in list(_boards):
-        board._lock = threading.RLock()
-
-
-os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

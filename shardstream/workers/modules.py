@@ -10,6 +10,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+import sysconfig
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
@@ -17,7 +18,6 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import NamedTuple
 
-from shardstream.building.code import is_installed
 from shardstream.errors import UsageError
 
 MAX_SOURCE_BYTES = 256 * 2**20
@@ -27,6 +27,12 @@ class ModuleSource(NamedTuple):
     path: str
     text: bytes | None  # None for a package that is only a folder
     is_package: bool
+
+
+def is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts)) or path.is_relative_to(
+        sysconfig.get_path("stdlib")
+    )
 
 
 def imported_by(code: CodeType, package: str | None) -> Iterator[str]:
@@ -118,9 +124,14 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.InspectLoader):
 _importer = _Importer()
 
 
+def shipped_text(path: Path) -> bytes | None:
+    """What was sent as the file `path`, which this machine may not have."""
+    return next((source.text for source in _importer.sources.values() if source.path == str(path)), None)
+
+
 def install(sources: Mapping[str, ModuleSource]) -> None:
     """Make this process import these modules as they were sent."""
-    if _importer not in sys.meta_path:
+    if sources and _importer not in sys.meta_path:
         sys.meta_path.insert(0, _importer)
     if any(_importer.sources.get(name, source) != source for name, source in sources.items()):
         for name in _importer.sources:  # edited since an earlier loader sent them, as happens in a notebook

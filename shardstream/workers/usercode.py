@@ -14,7 +14,8 @@ from types import ModuleType
 from typing import Any
 
 from shardstream.errors import TransformError, UsageError
-from shardstream.manifest import digest
+from shardstream.storage.documents import digest
+from shardstream.workers.modules import shipped_text
 
 _SPEC = re.compile(r"(?P<where>.+\.py|[^\W\d]\w*(\.\w+)*):(?P<name>[^\W\d]\w*(\.\w+)*)", re.DOTALL)
 _OWN_FOLDER = str(Path(__file__).parent.parent) + os.sep
@@ -38,7 +39,7 @@ def locate(spec: str) -> Path | None:
     where, _ = split(spec)
     if where.endswith(".py"):
         path = Path(where).expanduser().absolute()
-        if not path.is_file():
+        if shipped_text(path) is None and not path.is_file():
             raise UsageError(f"{spec}: there is no file {path}. Check the path.")
         return path
     _search(os.getcwd())
@@ -83,7 +84,7 @@ def describe_failure(error: BaseException) -> str:
 
 def _run_file(path: Path) -> ModuleType:
     # Compiled from the text: cached bytecode can outlive an edit made within the same second.
-    text = path.read_bytes()
+    text = shipped_text(path) or path.read_bytes()
     name = f"_shardstream_user_{digest(os.fsencode(path) + text)}"
     if name not in sys.modules:
         _search(str(path.parent))

@@ -18,12 +18,13 @@ from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.index import IndexBuilder
 from shardstream.formats.tfrecord.layout import encode_layout
 from shardstream.formats.tfrecord.streams import scan_frames
-from shardstream.manifest import Manifest, decode_manifest, digest, encode_manifest
+from shardstream.manifest import Manifest, decode_manifest, encode_manifest
 from shardstream.native.codec import get_codec
 from shardstream.order.checkpoint import Checkpoints
 from shardstream.order.plan import EpochPlan
 from shardstream.order.settings import OrderSettings, Position, Shuffle, SourceLayout
 from shardstream.storage import Store
+from shardstream.storage.documents import digest
 from tests.support.windows import take
 from tests.tfrecord import wire
 from tests.tfrecord.agreement import compare

@@ -11,7 +11,8 @@ import pytest
 
 from shardstream import Files
 from shardstream.datasets import opening
-from shardstream.datasets.opening import find_shards, open_catalog
+from shardstream.datasets.finding import find_shards
+from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DamagedError, DataError, NotFoundError, UsageError
 from shardstream.manifest import Manifest, encode_manifest, manifest_path
 from shardstream.storage import Store

@@ -1,6 +1,7 @@
 import pytest
 
-from shardstream.tools import bench as simulation
+from shardstream import StreamLoader
+from shardstream.tools import bench
 from tests.inspection.commands import ESCAPES, as_json, run, text
 from tests.support.datasets import numbered
 
@@ -48,9 +49,9 @@ def test_bench_arithmetic_on_a_scripted_clock(tmp_path, monkeypatch):
         def sleep(self, seconds):
             self.now += seconds
 
-    clock, next_batch = Clock(), simulation.StreamLoader._next_batch
-    monkeypatch.setattr(simulation, "time", clock)
-    monkeypatch.setattr(simulation.StreamLoader, "_next_batch", lambda *args: (clock.sleep(1), next_batch(*args))[1])
+    clock, next_batch = Clock(), StreamLoader._next_batch
+    monkeypatch.setattr(bench, "time", clock)
+    monkeypatch.setattr(StreamLoader, "_next_batch", lambda *args: (clock.sleep(1), next_batch(*args))[1])
     words = "bench", numbered(tmp_path, [100]), "--batch-size", 10, "--step-time", 3, "--steps", 4, "--epochs", 2
     found = as_json(*words)
     assert (found["first_batch_seconds"], found["wait_share"]) == (1, 0.25)

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from shardstream import CheckpointError
-from shardstream.manifest import digest
 from shardstream.order.checkpoint import Checkpoints
 from shardstream.order.plan import EpochPlan
 from shardstream.order.settings import OrderSettings, Position, Shuffle, Topology
+from shardstream.storage.documents import digest
 from tests.order.layouts import extent, rank_batches, real_ids
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "order"

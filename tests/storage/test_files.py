@@ -13,8 +13,8 @@ from torch.utils.data import DataLoader
 from shardstream import DamagedError, DataError, Files, ShardedIterableDataset, Shuffle, StreamLoader, UsageError
 from shardstream.datasets.opening import open_catalog
 from shardstream.formats import files
-from shardstream.manifest import digest
 from shardstream.storage import Entry, Store
+from shardstream.storage.documents import digest
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "files"
 COUNT = 203
@@ -38,7 +38,7 @@ def test_every_object_is_a_record_in_order_of_path(folder):
     dataset = ShardedIterableDataset(Files(folder))
     assert len(dataset) == COUNT
     assert [(record["path"], record["data"]) for record in dataset] == list(OBJECTS.items())
-    assert len(files.open_files(Files(folder)).manifest.entries) == 5
+    assert len(open_catalog(Files(folder)).manifest.entries) == 5
 
 
 def test_ranks_and_workers_share_the_objects(folder):
@@ -123,13 +123,13 @@ def test_files_is_a_value_that_shows_no_secret(tmp_path):
     assert {Files(tmp_path): 1}[Files(str(tmp_path))] and hash(Files(["a", Path("b")])) == hash(Files(("a", "b")))
     assert repr(Files("http://me:pw@127.0.0.1/x?sig=s")) == "Files('http://127.0.0.1/x')"
     with pytest.raises(DataError, match="holds no files"):
-        files.open_files(Files(tmp_path))
+        open_catalog(Files(tmp_path))
     with pytest.raises(UsageError):
         Files(3)
 
 
 def test_a_page_that_is_malformed_or_newer_is_refused(folder):
-    catalog = files.open_files(Files(folder))
+    catalog = open_catalog(Files(folder))
     head = b"SSFP\1\0\0\0"
     cases = [(head, b'["../x"]', "outside"), (head, b"[1]", "damaged"), (head, b'["a","b"]', "do not match")]
     for start, names, message in [*cases, (b"SSFP\2\0\0\0", b'["a"]', "Upgrade"), (b"", b'["a"]', "damaged")]:

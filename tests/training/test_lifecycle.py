@@ -17,7 +17,7 @@ import torch
 
 from shardstream import DamagedError, Shuffle, TransformError, UsageError, WorkerError
 from shardstream.runtime.threads import Scope
-from shardstream.training.local_workers import Workers
+from shardstream.training.local_workers import LaneProcesses
 from tests.support.datasets import numbered
 from tests.support.garbage import garbage
 from tests.training.loading import (
@@ -67,8 +67,8 @@ def test_forked_workers_collect_their_own_garbage_and_never_the_trainers(hundred
 
 @pytest.mark.parametrize("dropped_by", ["a thread", "the collector"])
 def test_persistent_workers_never_give_a_pass_the_batches_of_one_still_closing(thousand, monkeypatch, dropped_by):
-    draining, drain = threading.Event(), Workers._drain
-    monkeypatch.setattr(Workers, "_drain", lambda self: (draining.set(), time.sleep(0.3), drain(self)))
+    draining, drain = threading.Event(), LaneProcesses._drain
+    monkeypatch.setattr(LaneProcesses, "_drain", lambda self: (draining.set(), time.sleep(0.3), drain(self)))
     small = Shuffle(buffer_bytes=20_000)
     loader, fresh = (fast(dataset(thousand, shuffle=small), 2, persistent_workers=kept) for kept in (True, False))
     fresh.set_epoch(1)

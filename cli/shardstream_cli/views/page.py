@@ -10,6 +10,7 @@ from pathlib import Path
 
 from shardstream.columns.schema import Column
 from shardstream.errors import StoreError, UsageError
+from shardstream.formats.traits import FORMATS
 from shardstream.manifest import Manifest
 from shardstream.tools.inspection.images import Thumbnail, thumbnail
 from shardstream.tools.inspection.records import Record, type_text
@@ -97,7 +98,7 @@ def _sections(report: InspectReport) -> Iterator[_Markup]:
     if run := report.dry_run:
         yield _section("Dry run", [_card(_list(wording.dry_run(run, manifest)))], note=wording.run_text(run))
     yield _columns(report, manifest)
-    if report.shard_sizes and manifest.format != "files" and len(manifest.entries) > 1:
+    if report.shard_sizes and not FORMATS[manifest.format].loose and len(manifest.entries) > 1:
         rows = [(wording.size_bin_text(bin), bin.count) for bin in report.shard_sizes.histogram]
         yield _section("Shard sizes", [_card(_ranking(rows))], note="how many shards there are of each size")
     yield from _galleries(report)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from rich.cells import cell_len
 
+from shardstream.formats.traits import FORMATS
 from shardstream.manifest import Manifest
 from shardstream.tools.inspection.records import Record, type_text
 from shardstream.tools.inspection.report import InspectReport
@@ -45,7 +46,7 @@ def _sections(report: InspectReport, width: int) -> Iterator[Iterable[str]]:
     if manifest and (report.sample or not run):
         yield _columns(report, manifest, width)
     if manifest and not run:
-        if report.shard_sizes and len(manifest.entries) > 1 and manifest.format != "files":
+        if report.shard_sizes and len(manifest.entries) > 1 and not FORMATS[manifest.format].loose:
             yield ["Shard sizes", *_histogram(report.shard_sizes)]
         if manifest.history:
             yield ["Versions", *_rows(wording.versions(manifest), width)]

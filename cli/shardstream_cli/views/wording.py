@@ -8,6 +8,7 @@ import numpy as np
 
 from shardstream.building.status import BuildStatus
 from shardstream.columns.schema import Column, dtype_text
+from shardstream.formats.traits import FORMATS
 from shardstream.manifest import Manifest
 from shardstream.tools.inspection.dryrun import DryRun
 from shardstream.tools.inspection.images import image_format
@@ -19,7 +20,6 @@ from shardstream_cli.views.text import clip, number_text, one_line, ranges_text
 
 Rows = list[tuple[str, str]]  # labels and what they say
 
-FORMATS = {"tfrecord": "TFRecord", "parquet": "Parquet", "files": "loose files"}
 LISTED = 10  # of skipped inputs, failed tasks and versions; --json has them all
 
 
@@ -54,19 +54,19 @@ def _items(brackets: str, items: Iterator[str], room: int) -> str:
 
 
 def overview(report: InspectReport, manifest: Manifest) -> Rows:
-    compression = report.compression()
+    compression, format = report.compression(), FORMATS[manifest.format]
     packing = "uncompressed" if compression in ([], ["none"]) else one_line(", ".join(compression))
     shards = f"{len(manifest.entries):,}"
     if (sizes := report.shard_sizes) and len(manifest.entries) > 1:
         shards += f", of {_between(size_text(sizes.min), size_text(sizes.max))}"
-    if manifest.format == "parquet":
+    if format.columnar:
         groups = int((-(-manifest.segments[:, 0] // manifest.segments[:, 1])).sum())
         shards += f", with {count_text(groups, 'row group')}"
     size = size_text(manifest.bytes)
     if manifest.records:
         size += f", {size_text(manifest.bytes / manifest.records)} a record"
-    rows = [("format", f"{FORMATS[manifest.format]}, {packing}"), ("records", f"{manifest.records:,}"), ("bytes", size)]
-    rows = [("format", FORMATS["files"]), *rows[1:]] if manifest.format == "files" else [*rows, ("shards", shards)]
+    rows = [("format", f"{format.title}, {packing}"), ("records", f"{manifest.records:,}"), ("bytes", size)]
+    rows = [("format", format.title), *rows[1:]] if format.loose else [*rows, ("shards", shards)]
     newer = f" of {report.newest_version}" * (report.newest_version > manifest.version)
     rows.append(("version", f"{manifest.version}{newer}" if manifest.version else "none: opened in place"))
     return rows + [("data in", one_line(manifest.root))] * bool(manifest.root)

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from shardstream.building.engines.array import find_share
-from shardstream.building.engines.local import InProcess, Processes, usable_cpus
+from shardstream.building.engines.local import InProcess, Processes
 from shardstream.building.jobs import Engine, Job
 from shardstream.errors import UsageError
 from shardstream.runtime.arguments import whole_number
+from shardstream.workers.processes import usable_cpus
 from shardstream.workers.ray.cluster import import_ray
 
 

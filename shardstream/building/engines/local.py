@@ -1,44 +1,30 @@
 """Run tasks on this machine: in this process, or in a pool of worker processes.
 
-Workers that run the user's code are fresh interpreters, because that code may not survive a fork. They never import
-the caller's `__main__`, so a script needs no guard. Others are forked where that is safe, which saves their start-up.
+Workers that run the user's code are fresh interpreters, because that code may not survive a fork. Others are
+forked where that is safe, which saves their start-up.
 """
 
 from __future__ import annotations
 
-import math
+import multiprocessing
 import os
-import pickle
 import signal
 import socket
-import subprocess
 import sys
 import threading
-import time
 import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from multiprocessing.connection import Connection, wait
-from pathlib import Path
+from multiprocessing.connection import wait
 
-from shardstream.building.engines.worker import serve
-from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Task, TaskProgress, attempt
-from shardstream.errors import BuildError
+from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Task, TaskProgress, attempt, open_job
+from shardstream.errors import BuildError, ShardstreamError
+from shardstream.workers.messages import Channel
+from shardstream.workers.processes import Worker, listen, stop_workers, usable_cpus
 
 STOP_SECONDS = 5
-KILL_SECONDS = 60
-_BOOT = "import sys; sys.path[:] = sys.argv[2:]; from shardstream.building.engines.worker import main; main()"
-
-
-def usable_cpus() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cpus = min(cpus, math.ceil(int(quota) / int(period)))
-    return cpus
 
 
 class InProcess:
@@ -53,101 +39,11 @@ class InProcess:
         self._job.close()
 
 
-def _spawn(descriptor: int, threads: int) -> subprocess.Popen[bytes]:
-    return subprocess.Popen(
-        [sys.executable, "-c", _BOOT, str(descriptor), *(os.path.abspath(path) for path in sys.path)],
-        pass_fds=[descriptor],
-        stdin=subprocess.DEVNULL,
-        stdout=2,  # what a transform prints is not the command's result
-        env={"OMP_NUM_THREADS": str(threads), **os.environ},
-        start_new_session=True,  # Ctrl-C reaches the parent alone, which then stops its workers in order
-    )
-
-
-class _NoPandas:
-    """Where pandas is installed, pyarrow imports it only to check types, which takes longer than many a task."""
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
-        if name == "pandas":
-            raise ModuleNotFoundError("shardstream's own code does not use pandas", name=name)
-
-
-class _Fork:
-    """A forked worker, with the part of Popen's interface that the pool uses."""
-
-    def __init__(self, descriptor: int, parents: Sequence[int]) -> None:
-        self._code: int | None = None
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", DeprecationWarning)  # about Arrow's threads, which are made to be forked
-            self._pid = os.fork()
-        if self._pid == 0:
-            try:
-                os.setsid()
-                for end in parents:
-                    os.close(end)
-                sys.meta_path.insert(0, _NoPandas())
-                serve(descriptor)
-            finally:
-                os._exit(1)
-
-    def poll(self) -> int | None:
-        if self._code is None:
-            pid, status = os.waitpid(self._pid, os.WNOHANG)
-            self._code = os.waitstatus_to_exitcode(status) if pid else None
-        return self._code
-
-    def wait(self, timeout: float) -> int:
-        deadline = time.monotonic() + timeout
-        while (code := self.poll()) is None:
-            if time.monotonic() > deadline:
-                raise subprocess.TimeoutExpired("a worker", timeout)
-            time.sleep(0.002)
-        return code
-
-    def kill(self) -> None:
-        os.kill(self._pid, signal.SIGKILL)
-
-
-class _Worker:
-    def __init__(self, threads: int, fork: bool, others: Sequence[_Worker]) -> None:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            ours.setblocking(True)  # whatever default timeout the caller has set for sockets
-            theirs.setblocking(True)
-            parents = [ours.fileno(), *(other.connection.fileno() for other in others)]
-            self.process = _Fork(theirs.fileno(), parents) if fork else _spawn(theirs.fileno(), threads)
-        self.connection: Connection = Connection(ours.detach())
-        self.task: Task | None = None
-        self.has_job = False
-
-    def give(self, job: bytes, task: Task) -> None:
-        self.task = task
-        with suppress(OSError):  # a dead worker is noticed when its reply is due
-            if not self.has_job:
-                self.connection.send_bytes(job)
-            self.connection.send_bytes(pickle.dumps(task))
-        self.has_job = True
-
-    def receive(self) -> Event | None:
-        """The worker's next message, or None if it has died."""
-        try:
-            return self.connection.recv() if self.connection.poll() else None
-        except (EOFError, OSError):
-            return None
-
-    def reap(self, deadline: float) -> int:
-        try:
-            return self.process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            return self.process.wait(KILL_SECONDS)
-
-
 class Processes:
     def __init__(self, job: Job, count: int, *, plain: bool) -> None:
         self._job, self._count, self._plain = job, count, plain
-        self._pickled = job.pickled(other_machines=False)
-        self._workers: list[_Worker] = []
+        self._shipment = job.ship(other_machines=False)
+        self._workers: dict[Worker, Task | None] = {}  # each with the task that it is running
 
     def run(self, tasks: Sequence[Task], on_event: Callable[[Task, Event], None]) -> None:
         # Outsized tasks go first, so that none is left to run alone at the end.
@@ -155,37 +51,47 @@ class Processes:
         waiting = deque(sorted(tasks, key=lambda task: -task.weight if task.weight > 2 * usual else 0))
         deaths: Counter[str] = Counter()
         while busy := self._hand_out(waiting):
-            ready = wait([worker.connection for worker in busy], timeout=1)
-            for worker in busy:
-                # A child of the transform's can hold the connection open after the worker is gone.
-                if worker.task is None or (worker.connection not in ready and worker.process.poll() is None):
+            wait([worker.channel.socket for worker in busy], timeout=1)
+            for worker, task in busy.items():
+                # A child of the transform's can hold the socket open after the worker is gone.
+                gone, event = worker.process.exitcode is not None, None
+                if wait([worker.channel.socket], timeout=0):
+                    with suppress(EOFError, OSError):
+                        event = worker.channel.receive().open()
+                elif not gone:
                     continue
-                task, event = worker.task, worker.receive()
                 if not isinstance(event, TaskProgress):
-                    worker.task = None
+                    self._workers[worker] = None
                 if event is None:
-                    code = self._bury(worker)
+                    del self._workers[worker]
+                    stop_workers([worker], STOP_SECONDS)
                     deaths[task.name] += 1
                     if deaths[task.name] < MAX_ATTEMPTS:
                         waiting.appendleft(task)
                         continue
-                    event = self._died(task, code)
+                    event = self._died(task, worker.process.exitcode)
                 on_event(task, event)
 
-    def _hand_out(self, waiting: deque[Task]) -> list[_Worker]:
-        idle = [worker for worker in self._workers if worker.task is None]
-        while len(idle) < len(waiting) and len(self._workers) < self._count:
-            fork = self._plain and sys.platform == "linux" and threading.active_count() == 1
-            self._workers.append(_Worker(max(1, usable_cpus() // self._count), fork, self._workers))
-            idle.append(self._workers[-1])
-        for worker in idle[: len(waiting)]:
-            worker.give(self._pickled, waiting.popleft())
-        return [worker for worker in self._workers if worker.task is not None]
+    def _hand_out(self, waiting: deque[Task]) -> dict[Worker, Task]:
+        idle = [worker for worker, task in self._workers.items() if task is None]
+        new: list[Worker] = []
+        while len(idle) + len(new) < len(waiting) and len(self._workers) < self._count:
+            new.append(self._start())
+            self._workers[new[-1]] = None
+        for worker in (idle + new)[: len(waiting)]:
+            if worker in new:
+                worker.send(self._shipment)
+            self._workers[worker] = waiting.popleft()
+            worker.send(self._workers[worker])
+        return {worker: task for worker, task in self._workers.items() if task is not None}
 
-    def _bury(self, worker: _Worker) -> int:
-        self._workers.remove(worker)
-        worker.connection.close()
-        return worker.reap(time.monotonic() + STOP_SECONDS)
+    def _start(self) -> Worker:
+        alone = threading.active_count() == 1 and not multiprocessing.current_process().daemon
+        if not (self._plain and alone and sys.platform == "linux"):
+            return Worker.fresh(_serve, max(1, usable_cpus() // self._count))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # about Arrow's threads, which are made to be forked
+            return Worker.from_context(multiprocessing.get_context("fork"), _serve_forked, name="shardstream-build")
 
     def _died(self, task: Task, code: int) -> BuildError:
         if code == -signal.SIGKILL:
@@ -199,9 +105,39 @@ class Processes:
         )
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
-        for worker in workers:
-            worker.connection.close()  # a worker stops when its connection does
-        deadline = time.monotonic() + STOP_SECONDS
-        for worker in workers:
-            worker.reap(deadline)
+        workers, self._workers = list(self._workers), {}
+        stop_workers(workers, STOP_SECONDS)
+
+
+def _serve(end: socket.socket) -> None:
+    """A worker is sent the job and then its tasks. A signal or a hang-up interrupts the task, to remove its files."""
+    channel = Channel(end)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt, ConnectionError):
+        try:
+            inbox = listen(channel, STOP_SECONDS - 1)
+            job = open_job(inbox.get().open())
+            while True:
+                task = inbox.get().open()
+                channel.send(job if isinstance(job, ShardstreamError) else attempt(job, task, channel.send))
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(number, signal.SIG_IGN)
+
+
+def _serve_forked(end: socket.socket) -> None:
+    try:
+        os.setsid()  # as a fresh worker has, to be out of reach of the terminal's Ctrl-C
+        sys.meta_path.insert(0, _NoPandas())
+        _serve(end)
+    finally:
+        os._exit(1)
+
+
+class _NoPandas:
+    """Where pandas is installed, pyarrow imports it only to check types, which takes longer than many a task."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError("shardstream's own code does not use pandas", name=name)

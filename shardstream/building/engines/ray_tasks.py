@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import statistics
 import time
 import warnings
@@ -10,9 +11,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Outcome, Task, attempt, unpickle_job
+from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Outcome, Task, attempt, open_job
 from shardstream.errors import BuildError, SchemaError, ShardstreamError, UsageError
 from shardstream.workers.ray.cluster import connect
+from shardstream.workers.shipping import Shipment
 
 MAX_LOSSES = 10  # of the worker or node that runs one task
 STRAGGLER_SECONDS = 10.0
@@ -20,13 +22,13 @@ STRAGGLER_FACTOR = 3
 NO_CPU_SECONDS = 1800
 STOP_SECONDS = 10
 
-_loaded: tuple[bytes, Job | ShardstreamError] | None = None  # in a worker: the job, which sets its transform up once
+_loaded: tuple[str, Job | ShardstreamError] | None = None  # in a worker: the job, which sets its transform up once
 
 
-def _run_remotely(pickled: bytes, task: Task) -> tuple[Outcome | ShardstreamError, float]:
+def _run_remotely(run: str, shipment: Shipment, task: Task) -> tuple[Outcome | ShardstreamError, float]:
     global _loaded
-    if _loaded is None or _loaded[0] != pickled:
-        _loaded = pickled, unpickle_job(pickled)
+    if _loaded is None or _loaded[0] != run:
+        _loaded = run, open_job(shipment)
     job, started = _loaded[1], time.monotonic()
     return job if isinstance(job, ShardstreamError) else attempt(job, task, lambda _: None), time.monotonic() - started
 
@@ -34,7 +36,7 @@ def _run_remotely(pickled: bytes, task: Task) -> tuple[Outcome | ShardstreamErro
 class RayTasks:
     def __init__(self, job: Job, address: str | None, limit: int | None) -> None:
         self._job, self._address, self._limit = job, address, limit
-        self._pickled = job.pickled(other_machines=True)
+        self._shipment, self._run = job.ship(other_machines=True), secrets.token_hex(8)
         self._connection = ExitStack()
         self._ray: Any = None
         self._running: dict[Any, tuple[Task, float]] = {}  # by object reference, with the time of submission
@@ -44,7 +46,7 @@ class RayTasks:
         if self._ray is None:
             self._ray = self._connection.enter_context(connect(self._address, num_cpus=self._limit))
             self._remote = self._ray.remote(num_cpus=1, max_retries=0)(_run_remotely)
-            self._shared = self._ray.put(self._pickled)
+            self._shared = self._ray.put(self._shipment)
         self._had_cpus = time.monotonic()
         waiting, unfinished = deque(tasks), {task.name for task in tasks}
         failures: Counter[tuple[str, bool]] = Counter()
@@ -101,7 +103,7 @@ class RayTasks:
             self._start(task)
 
     def _start(self, task: Task) -> None:
-        self._running[self._remote.remote(self._shared, task)] = task, time.monotonic()
+        self._running[self._remote.remote(self._run, self._shared, task)] = task, time.monotonic()
 
     def _count_cpus(self) -> int:
         now = time.monotonic()

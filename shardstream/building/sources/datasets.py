@@ -15,12 +15,13 @@ from shardstream.building.sources.base import (
     OnError,
     Piece,
     SourceBatch,
+    SourceReader,
     merged,
     piece_steps,
     record_places,
 )
 from shardstream.building.sources.options import SourceOptions
-from shardstream.building.sources.parquet import ShardReader, cut_shard, shard_weight
+from shardstream.building.sources.parquet import cut_shard, shard_weight
 from shardstream.columns.buffers import Columns, to_arrow
 from shardstream.columns.casting import cast
 from shardstream.columns.converting import check_values
@@ -29,6 +30,7 @@ from shardstream.datasets.opening import open_published, published_version
 from shardstream.errors import AccessError, DataError
 from shardstream.formats import Block, Reader, get_format
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.traits import FORMATS
 from shardstream.storage import Entry, Store
 
 
@@ -59,7 +61,7 @@ def plan(catalog: Catalog, sizing: Callable[[int], int]) -> tuple[dict[str, Any]
     return {"kind": "dataset", "root": catalog.home.url, **pin}, pieces
 
 
-class DatasetReader(ShardReader):
+class DatasetReader(SourceReader):
     """A piece's `first` is the number of its shard."""
 
     @cached_property
@@ -81,19 +83,14 @@ class DatasetReader(ShardReader):
             vars(self).pop("_reader").close()
 
     def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
-        catalog = self._catalog
         for piece in merged(pieces):
-            if catalog.manifest.format == "parquet":
-                yield from self.read_shard(
-                    catalog.data, catalog.manifest.shard(piece.first), catalog.manifest.schema, piece
-                )
-            else:
-                yield from self._through_windows(piece)
+            yield from self.read_piece(piece, on_error)
 
-    def _through_windows(self, piece: Piece) -> Iterator[SourceBatch]:
+    def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         manifest, end = self._catalog.manifest, 0
-        name = self._catalog.data.locate(piece.path) if manifest.format != "files" else self.store.url
-        base = int(manifest.starts[piece.first])
+        name, base = self._catalog.data.locate(piece.path), 0
+        if FORMATS[manifest.format].loose:  # a page of a listing is no place that a user could look up
+            name, base = self.store.url, int(manifest.starts[piece.first])
         for records, stride, size in manifest.shard(piece.first).segments:
             first, end, rows = end, end + records, max(1, BATCH_BYTES * records // max(size, 1))
             for start in range(max(first, piece.start), min(end, piece.stop), rows):
@@ -106,7 +103,7 @@ class DatasetReader(ShardReader):
                 window.fetch(0)
                 window.seal()
                 batch = to_batch(window.take(0, count), manifest.schema)
-                place = record_places(name, start + base * (manifest.format == "files"))
+                place = record_places(name, base + start)
                 yield SourceBatch(batch, place, size * count // records, manifest.schema)
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
 from typing import Any
 
@@ -17,8 +17,9 @@ from shardstream.building.sources.base import (
     SourceReader,
     change,
 )
-from shardstream.building.sources.streams import LFS_ADVICE, LFS_POINTER
-from shardstream.errors import AccessError, DamagedError, DataError, NotFoundError, UsageError
+from shardstream.errors import AccessError, DataError, NotFoundError, UsageError
+from shardstream.formats import refuse_lfs_pointer
+from shardstream.runtime.threads import Scope, ThreadPool
 
 _FILE_WEIGHT = 1024  # what opening a file costs, in bytes
 _BATCH_FILES = 512
@@ -58,16 +59,10 @@ class FolderReader(SourceReader):
             for group in _groups(pieces, BATCH_BYTES):
                 yield from self._batch(group, list(map(self._fetch, group)), on_error)
             return
-        pool = ThreadPoolExecutor(self.store.concurrency, thread_name_prefix="shardstream-source")
-        try:
-            held: Sequence[Piece] = ()
-            fetches: list[Future[bytes | Exception]] = []
-            for group in (*_groups(pieces, _REMOTE_BATCH_BYTES), ()):
-                ahead = [pool.submit(self._fetch, piece) for piece in group]
-                yield from self._batch(held, [fetch.result() for fetch in fetches], on_error)
-                held, fetches = group, ahead
-        finally:
-            pool.shutdown(cancel_futures=True)
+        with Scope(threading.TIMEOUT_MAX) as scope:  # each request has a deadline of its own
+            pool, groups = ThreadPool(scope, self.store.concurrency), _groups(pieces, _REMOTE_BATCH_BYTES)
+            for group, fetched in scope.background(((group, pool.map(self._fetch, group)) for group in groups), 1):
+                yield from self._batch(group, fetched, on_error)
 
     def _fetch(self, piece: Piece) -> bytes | Exception:
         if piece.size > MAX_RECORD_BYTES:
@@ -75,7 +70,8 @@ class FolderReader(SourceReader):
         data: bytes | Exception
         try:
             data = self.store.read(piece.path, 0, piece.size)
-        except (DamagedError, NotFoundError) as error:
+            refuse_lfs_pointer(data, "the file")
+        except (DataError, NotFoundError) as error:
             data = error
         except AccessError as error:
             if not self.store.is_local:  # a bucket that refuses one object is likely to refuse all
@@ -83,8 +79,6 @@ class FolderReader(SourceReader):
             return error
         if cause := change(self.store.stat(piece.path), piece.entry):
             return DataError(cause)
-        if isinstance(data, bytes) and data.startswith(LFS_POINTER):
-            return DataError(f"the file is {LFS_ADVICE}")
         return data
 
     def _batch(self, group: Sequence[Piece], fetched: list[Any], on_error: OnError) -> Iterator[SourceBatch]:

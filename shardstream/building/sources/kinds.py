@@ -1,56 +1,28 @@
-"""Telling what kind of source some files are: by their names, and by content where the names do not say."""
+"""Decide which one kind of input a build reads, and which files to leave out, from what each file is."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
 from collections.abc import Sequence
 
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.streams import InputStream
+from shardstream.datasets.classifying import (
+    HEAD_BYTES,
+    SIDECAR,
+    UNKNOWN,
+    is_metadata,
+    kind_among_shards,
+    kind_by_name,
+    may_lie_beside_shards,
+    suffix_of,
+)
 from shardstream.errors import DataError, UsageError
+from shardstream.formats import get_format
+from shardstream.formats.traits import SHARD_FORMATS, TFRECORD
 from shardstream.storage import Entry, Store
 
-_SUFFIXES = {
-    suffix: kind
-    for kind, suffixes in {
-        "parquet": "parquet parq pq",
-        "tfrecord": "tfrecord tfrecords tfrec tfr record records",
-        "csv": "csv psv",
-        "tsv": "tsv tab",
-        "jsonl": "jsonl ndjson jsonlines",
-        "json": "json",
-        "text": "txt text",
-        "webdataset": "tar tgz tzst",
-    }.items()
-    for suffix in suffixes.split()
-}
 _FAMILIES = {"tsv": "csv", "json": "jsonl", "tfrecord-bytes": "tfrecord"}  # kinds that can be read together
-_WRAPPING = re.compile(r"(-\d+-of-\d+|\.(gz|gzip|zst|zstd|zz|zlib|bz2|xz))+$")
-_SIDECAR = re.compile(
-    r"(readme|licen[cs]e|notice|copying|changelog|citation)(\.(md|txt|rst|cff|html))?"
-    r"|(dataset_infos?|dataset_dict|features|state|sizes|wids_index)\.json|_[^/]*\.(pb|json)|(md5|sha\d+)sums(\.txt)?"
-)
-_SIDECAR_SUFFIXES = frozenset(
-    [
-        "md",
-        "rst",
-        "crc",
-        "idx",
-        "index",
-        "tfindex",
-        "tfidx",
-        "md5",
-        "sha1",
-        "sha256",
-        "yaml",
-        "yml",
-        "toml",
-        "lock",
-        "py",
-        "sh",
-    ]
-)
+_MORE_SIDECARS_THAN_SHARDS = 8  # past this they may be the data, as images beside a table of their labels are
 _UNREAD = {
     "xlsx xlsm xls ods numbers": "a spreadsheet. Save the sheet as CSV UTF-8, and build from that",
     "zip 7z rar": "an archive. Unpack it, and build from the folder",
@@ -58,42 +30,33 @@ _UNREAD = {
 }
 
 
-def _name(path: str) -> str:
-    return path.rpartition("/")[2].lower()
-
-
-def _suffix(name: str) -> str:
-    _, dot, suffix = _WRAPPING.sub("", name).rpartition(".")
-    return suffix if dot else ""
-
-
-def _named_kind(path: str) -> str:
-    name = _name(path)
-    suffix = _suffix(name)
-    if suffix in _SIDECAR_SUFFIXES or _SIDECAR.fullmatch(name):
-        return "sidecar"
-    return _SUFFIXES.get(suffix, "files")
-
-
 def _family(kind: str) -> str:
     return _FAMILIES.get(kind, kind)
 
 
 def _content_kind(store: Store, entry: Entry) -> str | None:
-    from shardstream.formats.tfrecord import sniff
-
-    head = store.read(entry.path, 0, min(entry.size, 4096))
-    if head.startswith((b"PAR1", b"PARE")):
-        return "parquet"
-    if head and sniff(head, entry.size):
-        return "tfrecord"
+    """A build also takes tar files, and TFRecord in any compression."""
     try:
+        if (kind := kind_among_shards(store, entry)) in SHARD_FORMATS:
+            return kind
         head = InputStream(store, entry, text=False).head
     except DataError:
         return None
     if head[257:262] == b"ustar":
         return "webdataset"
-    return "tfrecord" if head and sniff(head[:4096], 2**62) else None
+    inflated = entry._replace(size=2**62)
+    found = head and get_format(TFRECORD.name).recognise(store, inflated, head[:HEAD_BYTES], doubtful=False)
+    return TFRECORD.name if found else None
+
+
+def _beside_shards(store: Store, entries: Sequence[Entry], kinds: list[str]) -> list[str]:
+    """Among shards, a file is left out if opening the same folder in place would leave it out."""
+    others = [at for at, entry in enumerate(entries) if kinds[at] != SIDECAR and may_lie_beside_shards(entry.path)]
+    shards = sum(kind in SHARD_FORMATS for kind in kinds)
+    if not shards or len(others) > shards + _MORE_SIDECARS_THAN_SHARDS:
+        return kinds
+    found = dict(zip(others, store.map(lambda at: kind_among_shards(store, entries[at]), others), strict=True))
+    return [found.get(at, kind) for at, kind in enumerate(kinds)]
 
 
 def choose(store: Store, entries: Sequence[Entry], options: SourceOptions) -> tuple[str, Sequence[Entry], list[str]]:
@@ -103,20 +66,20 @@ def choose(store: Store, entries: Sequence[Entry], options: SourceOptions) -> tu
         raise UsageError(f"--label-from-folder labels whole files, so it cannot go with --input-format {stated}.")
     if stated == "files" or options.label_from_folder:
         return "files", entries, []
-    kinds = [_named_kind(entry.path) for entry in entries]
+    kinds = ["files" if (kind := kind_by_name(entry.path)) == UNKNOWN else kind for entry in entries]
     if stated:
-        wanted = {kind for kind in kinds if _family(kind) == _family(stated)} or set(kinds) - {"sidecar"} or {"sidecar"}
-        if "files" in kinds and _family(stated) in ("parquet", "tfrecord"):
+        wanted = {kind for kind in kinds if _family(kind) == _family(stated)} or set(kinds) - {SIDECAR} or {SIDECAR}
+        if "files" in kinds and _family(stated) in SHARD_FORMATS:
             wanted.add("files")
         return stated, *_only(entries, kinds, wanted)
-    counts = Counter(kinds)
-    if counts["files"]:
+    if "files" in kinds:
         first = entries[kinds.index("files")]
         if found := _content_kind(store, first):
             kinds = [found if kind == "files" else kind for kind in kinds]
         elif len(entries) == 1:
             raise _unknown(store, first)
-    present = [kind for kind in dict.fromkeys(kinds) if kind != "sidecar"]
+    kinds = _beside_shards(store, entries, kinds)
+    present = [kind for kind in dict.fromkeys(kinds) if kind != SIDECAR]
     if len(set(map(_family, present))) > 1:
         samples = ", ".join(f"{kind} ({entries[kinds.index(kind)].path})" for kind in present)
         raise DataError(
@@ -128,10 +91,7 @@ def choose(store: Store, entries: Sequence[Entry], options: SourceOptions) -> tu
     if present == ["text"] and len(entries) > 1:
         return _text_files(entries, kinds)
     if present == ["files"]:  # among source files or documents, a .py or .md file is data
-        kinds = [
-            "sidecar" if _SIDECAR.fullmatch(_name(entry.path)) and "/" not in entry.path else "files"
-            for entry in entries
-        ]
+        kinds = [SIDECAR if is_metadata(entry.path) and "/" not in entry.path else "files" for entry in entries]
     return max(present, key=lambda kind: kind in _FAMILIES and kind != "tsv"), *_only(entries, kinds, set(present))
 
 
@@ -152,7 +112,7 @@ def _only(entries: Sequence[Entry], kinds: list[str], wanted: set[str]) -> tuple
 
 
 def _unknown(store: Store, entry: Entry) -> DataError:
-    suffix = _suffix(_name(entry.path))
+    suffix = suffix_of(entry.path)
     what = next((what for suffixes, what in _UNREAD.items() if suffix in suffixes.split()), None)
     if what:
         return DataError(f"{store.locate(entry.path)} is {what}. To store it whole, pass --input-format files.")

@@ -21,8 +21,8 @@ from shardstream.building.sources.base import (
     merged,
 )
 from shardstream.errors import DataError, SchemaError, TransformError, UsageError
-from shardstream.manifest import digest
 from shardstream.storage import Entry
+from shardstream.storage.documents import digest
 from shardstream.workers import usercode
 
 _SAMPLES = 8

@@ -19,7 +19,6 @@ from shardstream.building.sources.base import (
     report_file,
 )
 from shardstream.columns.schema import Column, Schema
-from shardstream.datasets.finding import map_files
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.caching import SharedCache
@@ -27,7 +26,7 @@ from shardstream.formats.parquet import describe, iter_arrow, merge
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.reading import footer_cache
 from shardstream.manifest import Shard
-from shardstream.storage import Entry, Store
+from shardstream.storage import Entry
 
 _KEPT_SHARDS = 1024
 
@@ -39,7 +38,7 @@ def plan(planning: Planning) -> list[Piece]:
         except DataError as error:
             return error
 
-    examined = map_files(planning.store, examine, planning.entries)
+    examined = planning.store.map(examine, planning.entries)
     described = [found for found in examined if isinstance(found, Description)]
     if failures := [found for found in examined if isinstance(found, DataError)]:
         if not described:
@@ -81,23 +80,13 @@ def cut_shard(entry: Entry, shard: Shard, step: int, forward_step: int) -> list[
     return pieces
 
 
-class ShardReader(SourceReader):
+class ParquetFileReader(SourceReader):
     """Keeps parsed footers, since a shuffled task reads hundreds of pieces of one file."""
 
     @cached_property
     def _footers(self) -> SharedCache[Footer]:
         return footer_cache()
 
-    def read_shard(self, store: Store, shard: Shard, schema: Schema, piece: Piece) -> Iterator[SourceBatch]:
-        name, start = store.locate(shard.path), piece.start
-        for batch in iter_arrow(store, shard, schema, piece.start, piece.stop, self._footers):
-            if len(batch):
-                weight = piece.weight * len(batch) // (piece.stop - piece.start)
-                yield SourceBatch(batch, record_places(name, start), weight, schema)
-                start += len(batch)
-
-
-class ParquetFileReader(ShardReader):
     @cached_property
     def _schema(self) -> Schema:
         return tuple(map(Column.from_json, self.spec["columns"]))
@@ -113,5 +102,13 @@ class ParquetFileReader(ShardReader):
             if piece.stop != TO_END:
                 raise
             return report_file(self.store.locate(piece.path), error, on_error)
-        whole = piece._replace(stop=shard.records) if piece.stop == TO_END else piece
-        yield from self.read_shard(self.store, shard, self._schema, whole)
+        name, start, stop = (
+            self.store.locate(piece.path),
+            piece.start,
+            shard.records if piece.stop == TO_END else piece.stop,
+        )
+        for batch in iter_arrow(self.store, shard, self._schema, start, stop, self._footers):
+            if len(batch):
+                weight = piece.weight * len(batch) // (stop - piece.start)
+                yield SourceBatch(batch, record_places(name, start), weight, self._schema)
+                start += len(batch)

@@ -17,6 +17,7 @@ from shardstream.building.sources.tables import source as tables
 from shardstream.columns.schema import Schema
 from shardstream.datasets.finding import name_source, refuse_stale_shards
 from shardstream.errors import DataError, UsageError
+from shardstream.formats.traits import SHARD_FORMATS
 from shardstream.storage import Store, expand
 from shardstream.workers import usercode
 
@@ -78,7 +79,7 @@ def plan_source(
         raise DataError(f"{name_source(source)} holds no files. Check the path; hidden files are left out.")
     kind, entries, notes = kinds.choose(store, listed, options)
     _check_options(kind, options)
-    if kind in ("parquet", "tfrecord"):
+    if kind in SHARD_FORMATS:
         refuse_stale_shards(store, listed, entries, source)
     facts = {"kind": kind, "root": store.url, "typed": [column.name for column in typed if column != OTHERS]}
     planning = Planning(store, entries, options, sizing, types, facts, notes, transformed)

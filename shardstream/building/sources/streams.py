@@ -30,8 +30,8 @@ from shardstream.building.sources.base import (
     merged,
     report_file,
 )
-from shardstream.datasets.finding import map_files
 from shardstream.errors import DamagedError, DataError, ShardstreamError
+from shardstream.formats import refuse_lfs_pointer
 from shardstream.storage import Entry, Store
 
 HEAD_BYTES = 2**16
@@ -60,8 +60,6 @@ _NOT_TEXT = {
     b"%PDF-": "a PDF document, not text. Export its data as CSV.",
     b"SQLite format 3\0": "an SQLite database, not text. Export a table as CSV.",
 }
-LFS_POINTER = b"version https://git-lfs.github.com/spec/"
-LFS_ADVICE = "a Git LFS pointer, not the file that it stands for. Run `git lfs pull`."
 
 
 class InputStream:
@@ -80,8 +78,7 @@ class InputStream:
         self._expanded = self._mark_bytes = self.position = 0
         self._decoder: codecs.IncrementalDecoder | None = None
         head = self._pull(HEAD_BYTES)
-        if head.startswith(LFS_POINTER):
-            raise DataError(f"{self.name} is {LFS_ADVICE}")
+        refuse_lfs_pointer(head, self.name)
         if self._text:
             head = self._start_text(head)
         self.seekable = opener is None and self._decoder is None
@@ -224,11 +221,7 @@ class StreamReader(SourceReader):
                 yield from super().read(list(run), on_error)
             while group := list(islice(run, _FILES_AT_A_TIME)):  # opening one of these fetches all of it
                 entries = list(dict.fromkeys(piece.entry for piece in group))
-                opened = (
-                    map(self._checked, entries)
-                    if self.store.is_local
-                    else map_files(self.store, self._checked, entries)
-                )
+                opened = map(self._checked, entries) if self.store.is_local else self.store.map(self._checked, entries)
                 streams = dict(zip(entries, opened, strict=True))
                 for piece in group:
                     yield from self._read_opened(streams[piece.entry], piece, on_error)
@@ -299,7 +292,7 @@ def cut_streams(
         except DataError:
             return 0, True  # reading reports it, where it can be skipped
 
-    measured = map_files(store, measure, entries)
+    measured = store.map(measure, entries)
     step, forward_step = planning.steps(sum(length for length, _ in measured))
 
     def pieces_of(number: int) -> list[Piece]:
@@ -318,4 +311,4 @@ def cut_streams(
         *pieces, last = found or even_pieces(entry, length, length, max(wanted, line_bytes))
         return [*pieces, last._replace(stop=TO_END)]
 
-    return [piece for pieces in map_files(store, pieces_of, range(len(entries))) for piece in pieces]
+    return [piece for pieces in store.map(pieces_of, range(len(entries))) for piece in pieces]

@@ -22,7 +22,6 @@ from shardstream.building.sources.base import (
 from shardstream.building.sources.datasets import to_batch
 from shardstream.building.sources.streams import InputStream, StreamReader
 from shardstream.columns.schema import Column, Schema
-from shardstream.datasets.finding import map_files
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.tfrecord import layout, merge, sniff
@@ -100,7 +99,7 @@ def plan(planning: Planning) -> list[Piece]:
                 survey.add(stretch)
         return cutter.finish(), stream.seekable, Description(Shard(entry.path, 0, 0, (), ""), {}, survey.findings())
 
-    scanned = map_files(planning.store, scan, planning.entries)
+    scanned = planning.store.map(scan, planning.entries)
     described = [found for _, _, found in scanned]
     pieces = planning.final_pieces([(pieces, seekable) for pieces, seekable, _ in scanned])
     opaque = next((found.shard.path for found in described if found.findings["features"] is None), None)

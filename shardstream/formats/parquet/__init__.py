@@ -6,11 +6,23 @@ keeps them in a window.
 """
 
 from shardstream.columns.choosing import choose as select
-from shardstream.formats.parquet.describing import describe, merge
+from shardstream.formats.parquet.describing import column_advice, describe, merge
+from shardstream.formats.parquet.footer import recognise
 from shardstream.formats.parquet.reading import ParquetReader as reader
 from shardstream.formats.parquet.scanning import iter_arrow
 from shardstream.formats.parquet.verifying import verify
 from shardstream.formats.parquet.writing import ParquetWriter as writer
 from shardstream.formats.parquet.writing import check_options
 
-__all__ = ["check_options", "describe", "iter_arrow", "merge", "reader", "select", "verify", "writer"]
+__all__ = [
+    "check_options",
+    "column_advice",
+    "describe",
+    "iter_arrow",
+    "merge",
+    "reader",
+    "recognise",
+    "select",
+    "verify",
+    "writer",
+]

@@ -34,9 +34,10 @@ from shardstream.formats.parquet.partitions import partition_column, partition_v
 from shardstream.formats.parquet.survey import Leaf, survey
 from shardstream.formats.parquet.writing import NOTE_VERSION
 from shardstream.formats.segments import to_segments
-from shardstream.manifest import Shard, digest
+from shardstream.manifest import Shard
 from shardstream.native.kernels import crc32c
 from shardstream.storage import Entry, Store
+from shardstream.storage.documents import digest
 
 _SAMPLE_BYTES = 64 * 2**20
 _SAMPLE_ROWS = 2**16
@@ -216,3 +217,7 @@ def _unified(schemas: dict[Schema, str], wide: set[str]) -> Schema:
                 "Open them apart, or convert the column with `shardstream build --transform`."
             ) from error
     return merged
+
+
+def column_advice(schema: Schema) -> list[tuple[str, str]]:
+    return []

@@ -27,6 +27,11 @@ _SHORT_CHUNK_WRITER = re.compile(r"parquet-mr($| \(| version (0\.|1\.[01]\.|1\.2
 _SHORT_CHUNK_BYTES = 100
 
 
+def recognise(store: Store, entry: Entry, head: bytes, *, doubtful: bool) -> bool:
+    """Four letters are little proof against a name like notes.txt, so in doubt the file's end has to agree."""
+    return head[:4] in (MAGIC, b"PARE") and (not doubtful or store.read(entry.path, entry.size - 4) == head[:4])
+
+
 def fetch_footer(store: Store, entry: Entry) -> bytes:
     """The end of the file: its metadata, their length and the magic number."""
     place = store.locate(entry.path)

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
+from shardstream.formats.traits import PARQUET
 from shardstream.native.kernels import OFFSET_BITS, scatter
 
 Span = tuple[int, int]
 
 _GAP_SHARE = 0.05  # of a chunk's size: what may be fetched in vain to save a request
-_STREAM_BYTES = 8 * 2**20  # what one stream reads ahead, over all its columns
+_STREAM_BYTES = PARQUET.streamed_request_bytes  # what one stream reads ahead, over all its columns
 
 
 def merge_spans(spans: Iterable[Span]) -> list[Span]:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardstream.columns.buffers import Columns
 from shardstream.columns.schema import Schema
-from shardstream.formats import Block, RunAll, in_turn
+from shardstream.formats import Block, Map
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.buffers import DenseBuffer, make_buffer, take_all
@@ -157,8 +157,8 @@ class ParquetWindow:
                 self._buffers[name].put(at, piece)
                 at += len(piece)
 
-    def seal(self, run_all: RunAll = in_turn) -> None:
-        run_all(buffer.seal for buffer in self._buffers.values())
+    def seal(self, map: Map = map) -> None:
+        list(map(lambda buffer: buffer.seal(), self._buffers.values()))
 
     def take(self, start: int, stop: int) -> Columns:
         return take_all(self._buffers, start, stop)

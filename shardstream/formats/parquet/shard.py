@@ -35,8 +35,9 @@ from shardstream.formats.parquet.layout import (
 )
 from shardstream.formats.parquet.partitions import partition_values
 from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
-from shardstream.manifest import Shard, digest
+from shardstream.manifest import Shard
 from shardstream.runtime.memory import Allocate, from_heap
+from shardstream.storage.documents import digest
 
 _BLOB_BYTES = 16 * 2**10
 _BLOB_SHARE = 0.9  # of the fetched bytes, all of which stay in memory for the sake of blobs left in place

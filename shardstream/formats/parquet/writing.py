@@ -20,8 +20,9 @@ from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD
 from shardstream.formats.parquet.index import MARK_BYTES, ParquetIndex
 from shardstream.formats.parquet.layout import is_raw, plain_bytes, record_bytes, stored_type, to_raw
 from shardstream.formats.segments import to_segments
-from shardstream.manifest import Shard, digest
+from shardstream.manifest import Shard
 from shardstream.native.kernels import crc32, crc32c
+from shardstream.storage.documents import digest
 
 COMPRESSIONS = ("none", "snappy", "zstd", "gzip", "lz4", "brotli")
 NOTE_VERSION = 1

@@ -1,9 +1,9 @@
 """TFRecord shards: the `Format` protocol, and what it takes to recognise and read files that anything wrote."""
 
 from shardstream.formats.tfrecord.describing import describe
-from shardstream.formats.tfrecord.foreign import select
+from shardstream.formats.tfrecord.foreign import column_advice, select
 from shardstream.formats.tfrecord.reading import TFRecordReader as reader
-from shardstream.formats.tfrecord.streams import iter_payloads, sniff
+from shardstream.formats.tfrecord.streams import iter_payloads, recognise, sniff
 from shardstream.formats.tfrecord.survey import merge
 from shardstream.formats.tfrecord.text_index import has_text_index
 from shardstream.formats.tfrecord.verifying import verify
@@ -11,11 +11,13 @@ from shardstream.formats.tfrecord.writing import check_options, writer
 
 __all__ = [
     "check_options",
+    "column_advice",
     "describe",
     "has_text_index",
     "iter_payloads",
     "merge",
     "reader",
+    "recognise",
     "select",
     "sniff",
     "verify",

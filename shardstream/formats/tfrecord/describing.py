@@ -17,7 +17,6 @@ from shardstream.formats.tfrecord.text_index import (
     find_text_index,
     index_lines,
     read_ends,
-    text_index_path,
 )
 from shardstream.native.codec import Status
 from shardstream.storage import Entry, Store
@@ -60,7 +59,7 @@ def _from_scan(store: Store, entry: Entry, compression: str, text_index: bool) -
         entry.path, entry.size, survey.decoded(builder.records), scanner.crc
     )
     if text_index:
-        files[text_index_path(entry.path)] = b"".join(lines)
+        files[shard.text_index_path] = b"".join(lines)
     return Description(shard, files, survey.findings())
 
 

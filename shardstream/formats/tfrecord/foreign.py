@@ -30,6 +30,15 @@ def select(schema: Schema, columns: Selection) -> Schema:
     return choose(schema, columns, _retype)
 
 
+def column_advice(schema: Schema) -> list[tuple[str, str]]:
+    whole = (
+        "The records are not tf.train.Example or SequenceExample messages, so they have no columns. Read them as "
+        f"bytes with columns={{'{_RECORD}': 'byte'}}, and parse them in the transform."
+    )
+    mixed = [("mixed-kinds", f"The {layout.mixed_text(column)}") for column in schema if column.is_mixed]
+    return [("not-examples", whole)] * _is_opaque(schema) + mixed
+
+
 def _is_opaque(schema: Schema) -> bool:
     return any(column.encoding == layout.RECORD for column in schema)
 

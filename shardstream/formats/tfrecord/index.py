@@ -18,8 +18,9 @@ import numpy as np
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.segments import to_segments
-from shardstream.manifest import Segment, Shard, digest
+from shardstream.manifest import Segment, Shard
 from shardstream.native.codec import FRAME_BYTES, MAX_RECORD_BYTES
+from shardstream.storage.documents import digest
 
 VERSION = 1
 COMPRESSIONS = ("none", "gzip", "zlib")

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import Column, Schema, is_string, is_time, numpy_type
+from shardstream.columns.schema import MIXED, Column, Schema, is_string, is_time, numpy_type
 from shardstream.errors import SchemaError
 from shardstream.native.codec import Kind, Section
 
@@ -23,14 +23,9 @@ SHAPE_SUFFIX = ".__shape__"
 RECORD = "record"  # the whole payload
 SEQUENCE = "sequence"  # a SequenceExample's feature list
 RENAMED_SEQUENCE = "sequence[]"  # one whose column has "[]" after its key, because the context has that key too
-MIXED = "mixed:"  # a feature of several kinds, which no type holds; the rest of the encoding says where each was found
 
 RECORD_COLUMN = Column("__record__", pa.binary(), encoding=RECORD)
 KIND_NAMES = {Kind.BYTES: "bytes_list", Kind.FLOATS: "float_list", Kind.INTS: "int64_list"}
-
-
-def is_mixed(column: Column) -> bool:
-    return column.encoding.startswith(MIXED)
 
 
 def mixed_text(column: Column) -> str:
@@ -42,8 +37,8 @@ def mixed_text(column: Column) -> str:
 
 
 def refuse_mixed(schema: Schema) -> Schema:
-    for column in filter(is_mixed, schema):
-        raise SchemaError(mixed_text(column))
+    if mixed := [column for column in schema if column.is_mixed]:
+        raise SchemaError(mixed_text(mixed[0]))
     return schema
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from shardstream.columns.buffers import Columns, join
 from shardstream.columns.schema import Schema
 from shardstream.errors import DamagedError, DataError, NotFoundError
-from shardstream.formats import Block, RunAll, in_turn
+from shardstream.formats import Block, Map
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
@@ -107,7 +107,7 @@ class TFRecordWindow:
             self._fetched[each], places = self._reader.fetch(self._blocks[each], each << OFFSET_BITS, self._allocate)
             self._places[self._starts[each] : self._starts[each + 1]] = places
 
-    def seal(self, run_all: RunAll = in_turn) -> None:
+    def seal(self, map: Map = map) -> None:
         self._chunks = tuple(fetched.data for fetched in self._fetched)
         numbers: dict[Decoder, int] = {}
         self._groups = np.array([numbers.setdefault(fetched.decoder, len(numbers)) for fetched in self._fetched])

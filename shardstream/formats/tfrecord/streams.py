@@ -11,17 +11,18 @@ from typing import NamedTuple
 import numpy as np
 
 from shardstream.errors import DamagedError, DataError
+from shardstream.formats import refuse_lfs_pointer
 from shardstream.formats.tfrecord.index import MAX_INFLATION
+from shardstream.formats.traits import TFRECORD
 from shardstream.native.codec import FRAME_BYTES, HEADER_BYTES, MAX_RECORD_BYTES, Status, get_codec
 from shardstream.storage import Entry, Store
 
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
 RESTORE = "Restore the file from a copy, or write it again."
-LFS_POINTER = b"version https://git-lfs"
 
 _HEAD_BYTES = 4096
 _STRETCH_BYTES = 4 * 2**20
-_FETCH_BYTES = 2 * 2**20
+_FETCH_BYTES = TFRECORD.streamed_request_bytes
 _FEED_BYTES = 2**16  # zlib copies the input that it leaves over, so it is given little at a time
 _INFLATE_BYTES = 2**18
 _CAUSES = {
@@ -130,13 +131,16 @@ def sniff(head: bytes, size: int) -> bool:
     return _starts_with_frame(bytes(start[:filled])) if filled else len(head) >= size
 
 
+def recognise(store: Store, entry: Entry, head: bytes, *, doubtful: bool) -> bool:
+    return sniff(head, entry.size)
+
+
 def detect_compression(store: Store, entry: Entry) -> str:
     def examine(head: bytes) -> str:
         if (compression := _compression_of(bytes(head))) is not None:
             return compression
         place = store.locate(entry.path)
-        if head.startswith(LFS_POINTER):
-            raise DataError(f"{place} is a Git LFS pointer, not the file that it stands for. Run `git lfs pull`.")
+        refuse_lfs_pointer(head, place)
         raise DamagedError(
             f"{place}: record 0, at byte 0: the file starts with neither a record's length and checksum, nor gzip, "
             "nor zlib. It is not a TFRecord file, or its start is damaged."

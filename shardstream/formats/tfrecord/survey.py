@@ -12,7 +12,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.columns.schema import Column, Schema
+from shardstream.columns.schema import MIXED, Column, Schema
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.tfrecord import layout
@@ -121,7 +121,7 @@ def _mixed(name: tuple[int, str], usages: _Usages, described: Sequence[Descripti
                 if (section, key) == name and kinds >> kind & 1:
                     places.setdefault(label, each.shard.path)
     found = " and ".join(f"{label} in {path!r}" for label, path in places.items())
-    return Column(_column_name(name, usages), pa.null(), (), True, layout.MIXED + found)
+    return Column(_column_name(name, usages), pa.null(), (), True, MIXED + found)
 
 
 def _column_name(name: tuple[int, str], usages: _Usages) -> str:

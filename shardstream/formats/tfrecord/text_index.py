@@ -9,7 +9,6 @@ from collections.abc import Iterator
 import numpy as np
 
 from shardstream.errors import AccessError
-from shardstream.manifest import META_DIR
 from shardstream.native.codec import FRAME_BYTES, MAX_RECORD_BYTES
 from shardstream.storage import Entry, Store
 
@@ -23,10 +22,6 @@ _BOM = b"\xef\xbb\xbf"
 
 class StaleIndex(Exception):
     """The text index does not describe the shard beside it, which is then scanned instead."""
-
-
-def text_index_path(shard_path: str) -> str:
-    return f"{META_DIR}/text-index/{shard_path}.idx"
 
 
 def index_lines(start: int, ends: np.ndarray) -> bytes:

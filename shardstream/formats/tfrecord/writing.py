@@ -18,7 +18,7 @@ from shardstream.formats.tfrecord import layout
 from shardstream.formats.tfrecord.index import COMPRESSIONS, IndexBuilder
 from shardstream.formats.tfrecord.json_values import to_json
 from shardstream.formats.tfrecord.streams import WINDOW_BITS, scan_frames
-from shardstream.formats.tfrecord.text_index import index_lines, text_index_path
+from shardstream.formats.tfrecord.text_index import index_lines
 from shardstream.native.codec import (
     ENCODING_ROOM,
     MAX_FEATURES,
@@ -96,7 +96,7 @@ class TFRecordWriter:
         index = self._index.finish(self._compression, layout=layout.encode_layout(self._schema))
         shard, files = index.shard(path, self.size, dict(self._decoded), self._crc)
         if self._lines is not None:
-            files[text_index_path(path)] = b"".join(self._lines)
+            files[shard.text_index_path] = b"".join(self._lines)
         return Description(shard, files)
 
     def _append(self, frames: memoryview) -> None:

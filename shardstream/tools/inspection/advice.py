@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardstream.datasets.finding import name_source
+from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.tfrecord.layout import RECORD_COLUMN, is_mixed, mixed_text
+from shardstream.formats.traits import FORMATS
 from shardstream.order.runs import BLOCKS_A_WINDOW
 from shardstream.order.settings import OrderSettings, Shuffle, record_bytes
 from shardstream.tools.inspection.cost import is_compressed
 from shardstream.tools.inspection.dryrun import DryRun
-from shardstream.tools.inspection.records import is_opaque
 from shardstream.tools.inspection.statistics import Statistics
 
 MB = 2**20
@@ -40,6 +40,8 @@ class Adviser:
     def __init__(self, sources: Sequence[str], catalog: Catalog, dry_run: DryRun | None) -> None:
         self._sources = [name_source(source) for source in sources]
         self._catalog, self._manifest, self._run = catalog, catalog.manifest, dry_run
+        self._format, schema = FORMATS[self._manifest.format], self._manifest.schema
+        self._of_columns = [Advice(*found) for found in get_format(self._format.name).column_advice(schema)]
         shuffle = Shuffle(dry_run.buffer_bytes) if dry_run and dry_run.shuffle else Shuffle()
         self._settings = OrderSettings(shuffle)
         segments = self._manifest.segments
@@ -52,30 +54,23 @@ class Adviser:
         return [*self._reading(), *self._opening(), *self._mixing(grouped), *self._splitting()]
 
     def _rebuild(self, *flags: str) -> str | None:
-        if is_opaque(self._manifest) or any(map(is_mixed, self._manifest.schema)):
+        if self._of_columns:
             return None
-        format = [] if self._manifest.format == "files" else ["--format", self._manifest.format]
-        source = [self._catalog.data.url] if self._manifest.format == "files" else self._sources
+        format = [] if self._format.loose else ["--format", self._manifest.format]
+        source = [self._catalog.data.url] if self._format.loose else self._sources
         return shlex.join(["shardstream", "build", *source, "NEW_FOLDER", *format, *flags])
 
     def _reading(self) -> Iterator[Advice]:
         manifest = self._manifest
-        if is_opaque(manifest):
-            yield Advice(
-                "not-examples",
-                "The records are not tf.train.Example or SequenceExample messages, so they have no columns. Read them "
-                f"as bytes with columns={{'{RECORD_COLUMN.name}': 'byte'}}, and parse them in the transform.",
-            )
-        for column in filter(is_mixed, manifest.schema):
-            yield Advice("mixed-kinds", f"The {mixed_text(column)}")
-        if manifest.format == "tfrecord" and (count := sum(map(is_compressed, manifest.entries))):
+        yield from self._of_columns
+        if not self._format.columnar and (count := sum(map(is_compressed, manifest.entries))):
             yield Advice(
                 "compressed",
                 f"{_some(count, len(manifest.entries))} compressed whole, and cannot be entered in the middle. Workers "
                 "that share one each inflate it from its start, as does a resumed run. Write the records uncompressed.",
                 self._rebuild(),
             )
-        if manifest.format == "parquet" and self._unit_bytes.max(initial=0) > self._settings.unit_limit_bytes:
+        if self._format.columnar and self._unit_bytes.max(initial=0) > self._settings.unit_limit_bytes:
             yield Advice(
                 "large-row-groups",
                 f"Row groups decode to as much as {self._unit_bytes.max() / MB:,.1f} MB, too much to hold. They are "
@@ -83,7 +78,7 @@ class Adviser:
                 "Write small row groups.",
                 self._rebuild(),
             )
-        if manifest.format == "files" and manifest.bytes < manifest.records * MB // 4:
+        if self._format.loose and manifest.bytes < manifest.records * MB // 4:
             yield Advice(
                 "small-objects",
                 "Each record is a small object, and costs a request in every epoch. Pack them into shards.",
@@ -93,7 +88,7 @@ class Adviser:
     def _opening(self) -> Iterator[Advice]:
         manifest = self._manifest
         sizes = [entry["bytes"] for entry in manifest.entries]
-        if manifest.format != "files" and len(sizes) >= MANY_SHARDS and np.median(sizes) < TINY_SHARD_BYTES:
+        if not self._format.loose and len(sizes) >= MANY_SHARDS and np.median(sizes) < TINY_SHARD_BYTES:
             yield Advice(
                 "tiny-shards",
                 f"Half of the {len(sizes):,} shards take {np.median(sizes) / 1024:,.1f} KB or less, and opening one "
@@ -101,20 +96,13 @@ class Adviser:
                 self._rebuild("--shard-size", "256MB"),
             )
         if not manifest.version:
-            cost = {
-                "tfrecord": "scans the shards, or their text indexes,",
-                "parquet": "reads every footer",
-                "files": "lists the files",
-            }[manifest.format]
             only = self._sources[0] if len(self._sources) == 1 else ""
-            in_place = manifest.format != "files" and (
-                only.rstrip("/") == self._catalog.data.url or os.path.isdir(only)
-            )
-            flags = ["--files"] * (manifest.format == "files") + ["--out", "NEW_FOLDER"] * (not in_place)
+            in_place = not self._format.loose and (only.rstrip("/") == self._catalog.data.url or os.path.isdir(only))
+            flags = ["--files"] * (self._format.loose) + ["--out", "NEW_FOLDER"] * (not in_place)
             yield Advice(
                 "no-manifest",
-                f"There is no manifest, so every rank {cost} at every start. Index them once, which leaves them "
-                f"untouched{'' if in_place else ', and open the new folder'}.",
+                f"There is no manifest, so every rank {self._format.opening} at every start. Index them once, "
+                f"which leaves them untouched{'' if in_place else ', and open the new folder'}.",
                 shlex.join(["shardstream", "index", *self._sources, *flags]),
             )
 

@@ -10,22 +10,18 @@ import numpy as np
 
 from shardstream.formats import Block
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.traits import FORMATS
 from shardstream.order.arrays import bounds, interval_of
 
-_INFLATED_PIECE_BYTES = 2 * 2**20  # a compressed TFRecord file is fetched this much at a time
-_STREAMED_GROUP_BYTES = 8 * 2**20  # and a streamed row group this much, over all its columns
 _CACHED_SHARDS = 256  # past this, a consumer may have to fetch an index or footer again
 _INDEX_BYTES = 200
-_INDEX_BYTES_A_UNIT = 5  # TFRecord
-_INDEX_BYTES_A_CHUNK, _INDEX_BYTES_A_GROUP = 20, 15  # Parquet
-_INDEX_BYTES_AN_OBJECT = 8  # loose files
 
 
 class CostModel:
     """The manifest, arranged for pricing blocks."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self.catalog, self.manifest = catalog, catalog.manifest
+        self.catalog, self.manifest, self.format = catalog, catalog.manifest, FORMATS[catalog.manifest.format]
         self._segments = self.manifest.segments
         self._edges = bounds(self._segments[:, 0])
         self._sizes = bounds(self._segments[:, 2])
@@ -60,15 +56,14 @@ class CostModel:
 
     def opening(self, number: int) -> tuple[int, float]:
         """The requests and bytes that a consumer spends before it reads from a shard."""
-        shard, format = self.manifest.shard(number), self.manifest.format
+        shard, format = self.manifest.shard(number), self.format
         requests, size = 0, 0
-        if format == "parquet":  # the footer and, with no index, the object's stamp
+        if format.columnar:  # the footer and, with no index, the object's stamp
             requests, size = 1 + (not shard.index), shard.details.get("footer", 0)
         if shard.index and shard.index_path not in self.catalog.held:
             units = sum(-(-segment.records // segment.stride) for segment in shard.segments)
-            a_group = _INDEX_BYTES_A_GROUP + _INDEX_BYTES_A_CHUNK * len(self.manifest.schema)
-            each = {"tfrecord": _INDEX_BYTES_A_UNIT, "parquet": a_group}
-            requests, size = requests + 1, size + _INDEX_BYTES + units * each.get(format, _INDEX_BYTES_AN_OBJECT)
+            each = format.index_unit_bytes + format.index_column_bytes * len(self.manifest.schema)
+            requests, size = requests + 1, size + _INDEX_BYTES + units * each
         return requests, size
 
 
@@ -84,21 +79,21 @@ class LaneCost:
 
     def add(self, blocks: Sequence[Block], records: int) -> None:
         """One window, of which `records` are wanted."""
-        manifest = self._model.manifest
+        manifest, format = self._model.manifest, self._model.format
         shards = {block.shard for block in blocks}
         for shard in shards - self._opened:
             self._opening += self._model.opening(shard)
         self._opened |= shards
         self.exact &= len(self._opened) <= _CACHED_SHARDS
-        if manifest.format == "parquet":  # a shard with no checksums of ours is checked for changes after each window
+        if format.columnar:  # a shard with no checksums of ours is checked for changes after each window
             self._spend(sum(not manifest.entries[shard].get("index") for shard in shards), 0)
         firsts, stops = self._model.ranges(blocks)
         sizes = self._model.stored(firsts, stops)
-        if manifest.format == "files":
+        if format.loose:
             self._spend(records, float(sizes.sum() * records / (stops - firsts).sum()))
             return
         for block, first, stop, size in zip(blocks, firsts.tolist(), stops.tolist(), sizes.tolist(), strict=True):
-            if block.streamed or (manifest.format == "tfrecord" and is_compressed(manifest.entries[block.shard])):
+            if block.streamed or (not format.columnar and is_compressed(manifest.entries[block.shard])):
                 self._stream(first, stop)
             else:
                 self._spend(1, size)
@@ -117,10 +112,10 @@ class LaneCost:
         reached = self._cursors.get(unit, stop)
         start = reached if reached <= first else unit
         self._cursors[unit], self.exact = stop, False
-        columns, piece = 1, _INFLATED_PIECE_BYTES
-        if model.manifest.format == "parquet":
+        columns, piece = 1, model.format.streamed_request_bytes
+        if model.format.columnar:
             columns = max(1, len(model.manifest.schema))
-            piece = _STREAMED_GROUP_BYTES // max(columns, 4)
+            piece //= max(columns, 4)
         before, after, whole = model.stored(np.full(3, unit), np.array([start, stop, unit_stop])).tolist()
         pieces = [math.ceil(size / piece) for size in (before, after)]
         fetched = [min(count * piece, whole) for count in pieces]

@@ -66,7 +66,7 @@ class _SimulatedLane:
 
 
 def dry_run(stream: Stream, position: Position) -> DryRun:
-    plan, settings = stream.plan(position), stream.settings
+    plan, settings = stream.order.plan(position), stream.settings
     deal, (ranks, workers, batch_size) = plan.deal, position.topology
     left = deal.sizes + deal.pads - deal.taken(position.steps)
     records, lanes = int(left.sum()), np.flatnonzero(left)

@@ -13,7 +13,6 @@ from shardstream.columns.schema import Column
 from shardstream.errors import UsageError
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.tfrecord.layout import RECORD, is_mixed
 from shardstream.manifest import Manifest
 from shardstream.order.arrays import interval_of
 from shardstream.order.settings import OrderSettings, Shuffle
@@ -33,18 +32,13 @@ class Record:
     values: dict[str, Any]
 
 
-def is_opaque(manifest: Manifest) -> bool:
-    """Whether these are TFRecords that hold something other than Examples, and so are read as bytes."""
-    return any(column.encoding == RECORD for column in manifest.schema)
-
-
 def type_text(column: Column) -> str:
-    return "mixed" if is_mixed(column) else column.type_text
+    return "mixed" if column.is_mixed else column.type_text
 
 
-def stream_of(catalog: Catalog, settings: OrderSettings) -> Stream:
+def readable_stream(catalog: Catalog, settings: OrderSettings) -> Stream:
     manifest = catalog.manifest
-    names = [column.name for column in manifest.schema if not is_mixed(column)]
+    names = [column.name for column in manifest.schema if not column.is_mixed]
     schema = get_format(manifest.format).select(manifest.schema, names)
     return Stream((catalog,), (schema,), (manifest.records,), settings)
 
@@ -58,7 +52,7 @@ def locate(manifest: Manifest, ids: Sequence[int] | np.ndarray) -> list[tuple[st
 
 
 def read_columns(catalog: Catalog, ids: Sequence[int] | np.ndarray) -> Chunk:
-    with closing(Lookup(stream_of(catalog, PEEKING))) as lookup:
+    with closing(Lookup(readable_stream(catalog, PEEKING))) as lookup:
         return lookup.take(ids)
 
 

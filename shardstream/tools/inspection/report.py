@@ -13,11 +13,11 @@ import numpy as np
 from shardstream.building.receipts import Skipped
 from shardstream.building.status import BuildStatus, build_status, skipped_inputs
 from shardstream.columns.buffers import join
+from shardstream.datasets.files import Files
 from shardstream.datasets.finding import name_source
 from shardstream.datasets.opening import open_catalog
 from shardstream.errors import AccessError, DataError, NotFoundError, UsageError
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.files import Files
 from shardstream.manifest import Manifest, latest_version
 from shardstream.reading.chunks import Chunk
 from shardstream.storage import Store

@@ -13,7 +13,7 @@ from shardstream.formats.catalog import Catalog
 from shardstream.order.settings import MAX_CONSUMERS, Position, Shuffle, Topology
 from shardstream.reading.stream import Stream, make_settings
 from shardstream.runtime.arguments import whole_number
-from shardstream.tools.inspection.records import stream_of
+from shardstream.tools.inspection.records import readable_stream
 
 MAX_CHECKPOINT_BYTES = 2**20
 MAX_BATCH_SIZE = 2**31
@@ -38,10 +38,10 @@ class RunOptions:
     checkpoint: Mapping[str, Any] | None = None
 
     def start(self, catalog: Catalog) -> tuple[Stream, Position]:
-        stream = stream_of(catalog, make_settings(**self._order()))
+        stream = readable_stream(catalog, make_settings(**self._order()))
         position = Position(whole_number("--epoch", self.epoch or 0))
         if self.checkpoint is not None:
-            position = stream.checkpoints.load(self.checkpoint)
+            position = stream.order.load(self.checkpoint)
             if self.epoch not in (None, position.epoch):
                 raise UsageError(f"the checkpoint is in epoch {position.epoch}. Leave out --epoch or --checkpoint.")
         saved = position.topology if position.stages else Topology(1, 1, 0)

@@ -39,11 +39,11 @@ def name_step(stream: Stream, position: Position, step: int, rank: int | None = 
     ranks, workers, _ = position.topology
     if rank is not None and not 0 <= rank < ranks:
         raise UsageError(f"there is no rank {rank}. With --world-size {ranks}, ranks run from 0 to {ranks - 1}.")
-    first, stop = -position.steps, stream.plan(position).steps_left(0)
+    first, stop = -position.steps, stream.order.plan(position).steps_left(0)
     if not first <= step < stop:
         known = f"Its steps run from {first} to {stop - 1}" if first < stop else "It has no steps left"
         raise UsageError(f"epoch {position.epoch} has no step {step}. {known}; each epoch counts its own.")
-    plan = stream.plan(position.after(step))
+    plan = stream.order.plan(position.after(step))
     worker = plan.position.steps % workers
     batches = [_batch(stream, plan, each, worker) for each in (range(ranks) if rank is None else [rank])]
     return Step(position.epoch, step, batches)

@@ -1,8 +1,7 @@
 """RemoteDataLoader: batches made on a Ray cluster.
 
-In the trainer, `loader` and `passes` turn an epoch into tasks, `crew` hands them to the process's one `pool` of Ray
-actors, and `job` decides which worker gets which. The workers run `work`. `parcels` and `modules` carry objects and
-the user's code between the two.
+In the trainer, `workers` turns a stream's steps into requests, and `map_loader` a sampler's batches. They go through
+`shardstream.workers.ray` to the remote workers, which run `work`.
 """
 
 from shardstream.training.remote.loader import RemoteDataLoader

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,9 +9,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from shardstream.errors import UsageError
-from shardstream.runtime.arguments import whole_number
-from shardstream.training.dataset import ShardedIterableDataset
-from shardstream.training.remote.passes import MapPasses, Staffing, StreamPasses
+from shardstream.runtime.arguments import seconds, whole_number
+from shardstream.training.dataset import ShardedIterableDataset, stream_of
+from shardstream.training.loader import BatchLoader
+from shardstream.training.remote.map_loader import MapLoader
+from shardstream.training.remote.workers import RemoteWorkers
 from shardstream.workers.ray.scheduler import RemoteSettings
 
 DEFAULT_TIMEOUT_SECONDS = 300.0
@@ -20,6 +21,7 @@ SHORTEST_DEFAULT_WAIT_SECONDS = 60.0
 DEFAULT_LANES = 8  # it shapes the order, so it cannot follow the size of the cluster
 MAX_WORKERS = 10_000
 
+_NO_TIMEOUT = 1e8  # for the loader's own waits: the pool has deadlines that allow for retries
 _STREAM_METHODS = ("state_dict", "load_state_dict", "skip", "stats", "set_epoch")
 
 
@@ -85,25 +87,31 @@ class RemoteDataLoader:
         streamed = isinstance(dataset, ShardedIterableDataset)
         settings = _settings(address, num_workers, timeout, wait_timeout, max_retries, streamed=streamed)
         depth = whole_number("prefetch_factor", 3 if prefetch_factor is None else prefetch_factor, 1)
-        staffing = Staffing(settings, depth, persistent_workers, worker_init_fn)
+        workers = RemoteWorkers(settings, depth, persistent_workers, worker_init_fn)
         order: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
         order |= {"sampler": sampler, "batch_sampler": batch_sampler, "generator": generator}
         delivery: dict[str, Any] = {"collate_fn": collate_fn, "pin_memory": pin_memory}
         self.dataset, self.num_workers = dataset, settings.lanes or settings.num_workers
-        self._passes: StreamPasses | MapPasses
-        self._order: StreamPasses | DataLoader[Any]
+        self._loader: BatchLoader | MapLoader
+        self._order: BatchLoader | DataLoader[Any]
         if streamed:
             _refuse_conflicts(dataset, order)
-            self._passes = self._order = StreamPasses(
-                dataset, staffing, batch_transform=batch_transform, device=device, **delivery
+            self._loader = self._order = BatchLoader(
+                dataset,
+                workers,
+                settings.lanes or 1,
+                _NO_TIMEOUT,
+                batch_transform=batch_transform,
+                device=device,
+                **delivery,
             )
             for name in _STREAM_METHODS:
-                setattr(self, name, getattr(self._passes, name))
+                setattr(self, name, getattr(self._loader, name))
         else:
             if batch_transform is not None:
                 raise UsageError("batch_transform is for a ShardedIterableDataset. Do that work in collate_fn.")
             self._order = _stock_loader(dataset, order | delivery)
-            self._passes = MapPasses(self._order, staffing, device)
+            self._loader = MapLoader(self._order, workers, device)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("batch_size", "sampler", "batch_sampler", "drop_last", "collate_fn", "generator", "steps_left"):
@@ -113,15 +121,15 @@ class RemoteDataLoader:
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
-        return len(self._passes)
+        return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
         """Start a pass, and end any earlier one."""
-        return iter(self._passes)
+        return iter(self._loader)
 
     def close(self) -> None:
         """Let the workers go, and stop Ray if it was started for them. The loader can still be used again."""
-        self._passes.close()
+        self._loader.close()
 
     def __enter__(self) -> RemoteDataLoader:
         return self
@@ -148,16 +156,10 @@ def _settings(
                 f"num_workers must be from 1 to {MAX_WORKERS:,}, not {num_workers}. To work in the trainer's own "
                 f"process, use {'StreamLoader' if streamed else 'DataLoader'}."
             )
-    seconds = _seconds("timeout", timeout) or DEFAULT_TIMEOUT_SECONDS  # 0 is DataLoader's default
-    patience = _seconds("wait_timeout", wait_timeout) or max(seconds, SHORTEST_DEFAULT_WAIT_SECONDS)
+    limit = seconds("timeout", timeout) or DEFAULT_TIMEOUT_SECONDS  # 0 is DataLoader's default
+    patience = seconds("wait_timeout", wait_timeout) or max(limit, SHORTEST_DEFAULT_WAIT_SECONDS)
     lanes = (num_workers or DEFAULT_LANES) if streamed else None
-    return RemoteSettings(address, num_workers, lanes, seconds, patience, whole_number("max_retries", max_retries))
-
-
-def _seconds(name: str, value: Any) -> float:
-    if value is not None and not (isinstance(value, numbers.Real) and 0 <= float(value) < 1e9):
-        raise UsageError(f"{name} must be a number of seconds, not {value!r}.")
-    return float(value or 0)
+    return RemoteSettings(address, num_workers, lanes, limit, patience, whole_number("max_retries", max_retries))
 
 
 def _stock_loader(dataset: Any, arguments: dict[str, Any]) -> DataLoader[Any]:
@@ -182,7 +184,7 @@ def _refuse_conflicts(dataset: ShardedIterableDataset, given: Mapping[str, Any])
                 f"a ShardedIterableDataset shuffles and splits itself, so it takes no {name}. Leave {name} out, or "
                 "use ShardedDataset, which is map-style."
             )
-    settings, size = dataset._stream.settings, given["batch_size"]
+    settings, size = stream_of(dataset).settings, given["batch_size"]
     conflicts = {
         "batch_size": size is not _ONE and size is not None and size != (dataset.batch_size or 1),
         "shuffle": given["shuffle"] and not settings.shuffle,

@@ -12,7 +12,7 @@ import ray
 
 
 def actor_class() -> Any:
-    """Defined in a function so that it is sent whole: it must start on a machine that lacks torch, to say so."""
+    """Defined in a function so that it is sent whole: it must start on a machine that lacks shardstream, to say so."""
 
     class ShardstreamWorker:
         def locate(self) -> str:
@@ -24,7 +24,7 @@ def actor_class() -> Any:
         def call(self, name: str, *args: Any) -> Any:
             import importlib
 
-            return getattr(importlib.import_module("shardstream.training.remote.work"), name)(*args)
+            return getattr(importlib.import_module("shardstream.workers.ray.host"), name)(*args)
 
     # Naming a strategy also keeps the actors out of the placement group of a Ray Train worker.
     return ray.remote(num_cpus=1, scheduling_strategy="SPREAD")(ShardstreamWorker)
@@ -54,7 +54,7 @@ class Actor:
         self._watch(self._handle.locate.remote(), Call(float("inf"), self._started, _ignore, _ignore))
 
     def call(self, call: Call, name: str, *args: Any) -> None:
-        """Run a function of `work`."""
+        """Run a function of `host`."""
         self._watch(self._handle.call.remote(name, *args), call)
 
     def tell(self, name: str, *args: Any) -> None:

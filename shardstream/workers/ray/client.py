@@ -1,4 +1,4 @@
-"""A loader's hold on the pool, and the bounded window of requests that a pass keeps in flight."""
+"""A loader's use of the actor pool: it ships the work, and keeps a bounded number of requests in flight."""
 
 from __future__ import annotations
 
@@ -10,21 +10,22 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from torch._utils import ExceptionWrapper
+from ray.cloudpickle import CloudPickler
 
 from shardstream.errors import ShardstreamError, UsageError
-from shardstream.training.remote.work import Setup
+from shardstream.workers.messages import Message, WorkerFailure, pack
+from shardstream.workers.ray.host import Work
 from shardstream.workers.ray.pool import ActorPool
 from shardstream.workers.ray.scheduler import RemoteSettings, Request, Scheduler
-from shardstream.workers.shipping import Message, pack, ship
+from shardstream.workers.shipping import ship
 
 
 class PoolClient:
     """Workers that hold one dataset. They are let go by `close`, by the garbage collector, or at exit."""
 
-    def __init__(self, setup: Setup, settings: RemoteSettings, ranks: int) -> None:
+    def __init__(self, work: Work, settings: RemoteSettings, ranks: int) -> None:
         try:
-            shipment = ship(setup)
+            shipment = ship(work, CloudPickler, {})
         except ShardstreamError:
             raise
         except Exception as error:
@@ -57,14 +58,14 @@ class PoolClient:
 
         def top_up() -> None:
             for step, request, lane in islice(source, max(0, depth * (job.settings.lanes or job.width) - len(ahead))):
-                task = Request(step, pack(request), lane, partial(_opened, finish))
+                task = Request(step, pack(request, CloudPickler), lane, partial(_opened, finish))
                 ahead.append(task.future)
                 pool.post(partial(job.add, task))
 
         def replies() -> Iterator[Any]:
             while ahead:
                 reply = pool.result(ahead.popleft())
-                if isinstance(reply, ExceptionWrapper):
+                if isinstance(reply, WorkerFailure):
                     reply.reraise()
                 top_up()
                 yield reply
@@ -76,6 +77,6 @@ class PoolClient:
         self._pool.post(self._job.end_pass)
 
 
-def _opened(finish: Callable[[Any], Any] | None, parcel: Message) -> Any:
-    reply = parcel.open()
-    return reply if finish is None or isinstance(reply, ExceptionWrapper) else finish(reply)
+def _opened(finish: Callable[[Any], Any] | None, message: Message) -> Any:
+    reply = message.open()
+    return reply if finish is None or isinstance(reply, WorkerFailure) else finish(reply)

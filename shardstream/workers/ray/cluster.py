@@ -12,9 +12,10 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from shardstream.errors import UsageError, WorkerError
+from shardstream.runtime import forks
+from shardstream.workers.ray.internals import on_loopback
 
 CONNECT_SECONDS = 10
-_LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
 
 _started = ExitStack()  # ends the connection that `connect` made
 _users = 0
@@ -39,6 +40,7 @@ def connect(address: str | None = None, *, num_cpus: int | None = None) -> Itera
     """
     global _users
     ray = import_ray()
+    forks.freeze_children_while(ray.is_initialized)  # our dead handles may linger for as long as the connection
     if not ray.is_initialized():
         _start(ray, address or os.environ.get("RAY_ADDRESS") or "local", num_cpus)
     _users += 1
@@ -102,19 +104,3 @@ def check_reachable(address: str) -> None:
         raise WorkerError(
             f"nothing answers at {address} ({error}). Check the address, and that `ray start --head` runs there."
         ) from error
-
-
-@contextmanager
-def on_loopback() -> Iterator[None]:
-    """Ray swaps 127.0.0.1 for a public address unless its multi-node mode is off, which it reads when imported."""
-    from ray._private import ray_constants
-
-    variable, constant = os.environ.get(_LOOPBACK_SWITCH), ray_constants.ENABLE_RAY_CLUSTER
-    os.environ[_LOOPBACK_SWITCH], ray_constants.ENABLE_RAY_CLUSTER = "0", False
-    try:
-        yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = constant
-        os.environ.pop(_LOOPBACK_SWITCH)
-        if variable is not None:
-            os.environ[_LOOPBACK_SWITCH] = variable

@@ -20,8 +20,9 @@ import ray
 
 import shardstream
 from shardstream.errors import WorkerError
+from shardstream.workers.messages import Message
 from shardstream.workers.ray.actors import Actor, Call
-from shardstream.workers.shipping import Message, Shipment
+from shardstream.workers.shipping import Shipment
 
 CALLS_PER_WORKER = 2  # one to work on, and one that is there when that is done
 LOAD_SECONDS = 600.0  # at least this long to import torch and receive the dataset

@@ -18,7 +18,6 @@ from shardstream.building.sources.tables.inference import TypeInference
 from shardstream.building.sources.tables.layout import find_end, find_layout
 from shardstream.building.sources.tables.rows import RowBlock, TableLayout, iter_chunks
 from shardstream.columns.errors import ConversionError
-from shardstream.datasets.finding import map_files
 from shardstream.errors import DataError, UsageError
 from shardstream.storage import Entry
 
@@ -60,7 +59,7 @@ def plan(planning: Planning) -> list[Piece]:
     cuts, semicolons = [], True
     for at in range(0, len(planning.entries), _FILES_AT_A_TIME):
         entries = planning.entries[at : at + _FILES_AT_A_TIME]
-        surveys = map_files(planning.store, lambda entry: _survey(planning, entry, fine_step), entries)
+        surveys = planning.store.map(lambda entry: _survey(planning, entry, fine_step), entries)
         for entry, survey in zip(entries, surveys, strict=True):
             if survey.layout is None:
                 notes.setdefault("empty", f"{entry.path} is empty.")

@@ -1,0 +1,45 @@
+"""Loose objects as a source."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardstream.errors import UsageError
+from shardstream.formats.catalog import Catalog
+from shardstream.formats.files import SCHEMA, describe_files
+from shardstream.formats.traits import LOOSE
+from shardstream.storage import expand_lazily, printable
+
+
+@dataclass(frozen=True, repr=False, init=False)
+class Files:
+    """Stream every file of a folder, glob, brace pattern or list as a record with `path` (text) and `data` (bytes).
+
+    `path` is relative to the folder that the files share. Decode `data` in the dataset's `transform`.
+    """
+
+    source: str | tuple[str, ...]
+
+    def __init__(self, source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
+        try:
+            given = os.fsdecode(source) if isinstance(source, str | os.PathLike) else tuple(map(os.fsdecode, source))
+        except TypeError:
+            raise UsageError(
+                f"Files takes a folder, a pattern or a list of files, not a {type(source).__name__}."
+            ) from None
+        object.__setattr__(self, "source", given)
+
+    def __repr__(self) -> str:
+        if isinstance(self.source, str):
+            return f"Files({printable(self.source)!r})"
+        shown = [repr(printable(item)) for item in self.source[:3]] + ["..."] * (len(self.source) > 3)
+        return f"Files([{', '.join(shown)}])"
+
+
+def open_files(files: Files, options: Mapping[str, Any] | None = None) -> Catalog:
+    """List the files, and write nothing."""
+    store, entries = expand_lazily(files.source, options)
+    return Catalog.in_place(store, LOOSE.name, SCHEMA, describe_files(store, entries))

@@ -1,0 +1,51 @@
+"""The released order, version 1. It shuffles each epoch afresh, and deals it to the consumers. It never changes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardstream.errors import UsageError
+from shardstream.order.checkpoint import Checkpoints
+from shardstream.order.dealing import rank_records
+from shardstream.order.plan import EpochPlan
+from shardstream.order.settings import OrderSettings, Position, SourceLayout, Topology
+
+
+class EpochOrder:
+    """An `Order`. `fingerprint` and `version` name the data in its checkpoints."""
+
+    def __init__(
+        self, layouts: Sequence[SourceLayout], settings: OrderSettings, fingerprint: str, version: int | None
+    ) -> None:
+        self._layouts, self._settings = layouts, settings
+        self._records = sum(layout.quota for layout in layouts)
+        self._checkpoints = Checkpoints(layouts, settings, fingerprint, version)
+
+    def rank_records(self, rank: int, topology: Topology) -> int:
+        records = int(rank_records(self._records, topology, self._settings)[rank])
+        if self._settings.drop_last and not records:
+            raise UsageError(
+                f"drop_last=True leaves no batch: {self._records} records are fewer than {topology.ranks} ranks × "
+                f"batch_size {topology.batch_size}. Lower batch_size, or set drop_last=False."
+            )
+        return records
+
+    def start_of(self, epoch: int) -> Position:
+        return Position(epoch)
+
+    def after_leaving(self, position: Position) -> Position:
+        return Position(position.epoch)
+
+    def plan(self, position: Position) -> EpochPlan:
+        self.rank_records(0, position.topology)
+        return EpochPlan(self._layouts, self._settings, position)
+
+    def position_from_json(self, stored: Any) -> Position:
+        return Position.from_json(stored)
+
+    def save(self, position: Position) -> dict[str, Any]:
+        return self._checkpoints.save(position)
+
+    def load(self, state: Any) -> Position:
+        return self._checkpoints.load(state)

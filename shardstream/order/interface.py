@@ -1,0 +1,76 @@
+"""What loaders and readers ask of an order. `epochs.EpochOrder` is the released one, and another goes beside it.
+
+An order is a pure function from a position to records. It keeps no state: `training.position` keeps the position.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from shardstream.order.arrays import Key
+from shardstream.order.plan import WindowRead
+from shardstream.order.settings import Topology
+
+
+class OrderPosition(Protocol):
+    """A place in an order, as a small immutable value."""
+
+    @property
+    def epoch(self) -> int: ...
+
+    @property
+    def topology(self) -> Topology:
+        """The ranks, workers and batch size that it was last put `on`."""
+
+    @property
+    def steps(self) -> int:
+        """The steps that every rank has taken on that topology."""
+
+    def on(self, topology: Topology) -> OrderPosition:
+        """The same place, about to go on with `topology`."""
+
+    def after(self, steps: int) -> OrderPosition: ...
+
+    def to_json(self) -> dict[str, Any]: ...
+
+
+class Plan(Protocol):
+    """The rest of an epoch, from a position that is on a topology."""
+
+    @property
+    def position(self) -> OrderPosition: ...
+
+    def steps_left(self, rank: int) -> int: ...
+
+    def records_left(self, rank: int) -> int: ...
+
+    def reads(self, rank: int, worker: int) -> Iterator[WindowRead]:
+        """What one consumer fetches and yields, window by window."""
+
+    def record_bytes(self, read: WindowRead) -> float:
+        """The mean size in memory of those records."""
+
+    def batch_keys(self, rank: int, worker: int) -> Iterator[Key]:
+        """What seeds the user's functions, for each of that consumer's batches."""
+
+
+class Order(Protocol):
+    def rank_records(self, rank: int, topology: Topology) -> int:
+        """What one rank yields in a whole epoch. Raises UsageError if the order cannot run on that topology."""
+
+    def start_of(self, epoch: int) -> OrderPosition: ...
+
+    def after_leaving(self, position: Any) -> OrderPosition:
+        """Where the next pass starts, if one is left at `position` and nobody says otherwise."""
+
+    def plan(self, position: Any) -> Plan: ...
+
+    def position_from_json(self, stored: Any) -> OrderPosition:
+        """The inverse of `to_json`, between the processes of one rank. It checks nothing."""
+
+    def save(self, position: Any) -> dict[str, Any]:
+        """A checkpoint: the position, and all that the order depends on."""
+
+    def load(self, state: Any) -> OrderPosition:
+        """Raises CheckpointError unless `state` is a checkpoint of this very order."""
