@@ -6,9 +6,10 @@ import nox
 
 nox.options.default_venv_backend = "venv"
 nox.options.reuse_venv = "yes"
-nox.options.sessions = ["lint", "tests"]
+nox.options.sessions = ["lint", "tests", "slow"]
 
 TORCH = "torch==2.13.0"  # the release that the tests are run with
+PYTEST = ("python", "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadfile")
 PEERS = {
     "peers": ["tensorflow-cpu datasets webdataset tfrecord ray[data] fsspec[http]"],
     # litdata asks for torchvision, which these workloads do not use, and which would replace torch.
@@ -40,16 +41,24 @@ def demo(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """Run the default test suite. Arguments go to pytest."""
     install_project(session, "test")
-    session.run("python", "-m", "pytest", "-q", "--numprocesses=2", "--dist=loadfile", *session.posargs)
+    session.run(*PYTEST, *session.posargs)
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the slower tests: Ray, training frameworks, packaging, the demo and the manual's snippets."""
+    install_project(session, "test")
+    session.run(*PYTEST, "-m", "slow", *session.posargs)
 
 
 @nox.session
 def lint(session: nox.Session) -> None:
-    """Check style with ruff, and types with mypy."""
+    """Check style with ruff, types with mypy, and the layers with import-linter."""
     install_project(session, "dev")
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
     session.run("mypy")
+    session.run("lint-imports", "--no-cache")
 
 
 @nox.session

@@ -14,6 +14,14 @@ from tests.support.loopback import stay_on_loopback
 stay_on_loopback()
 
 ROOT = Path(__file__).parents[1]
+SLOW = ("frameworks/", "remote/", "packaging/", "fuzz/", "building/test_ray.py", "test_demo.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_make_parametrize_id(val, argname):

@@ -29,6 +29,7 @@ def snippets(page):
     return [(language, code) for skipped, language, code in SNIPPET.findall(page.read_text()) if not skipped]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page)], ids=lambda page: page.name)
 def test_the_snippets_run(page, tmp_path):
     folder, runner = tmp_path / "page", tmp_path / "runner.py"
