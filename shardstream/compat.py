@@ -20,7 +20,7 @@ from shardstream.datasets.mix import Mix
 from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, UsageError
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.tfrecord.describing import describe_with
+from shardstream.formats.tfrecord.describing import describe
 from shardstream.formats.tfrecord.layout import RECORD_COLUMN
 from shardstream.formats.traits import FORMATS, TFRECORD
 from shardstream.native.portable import parse_record
@@ -138,7 +138,7 @@ def _open(data_path: _Path, index_path: _Path | None, options: Mapping[str, Any]
             raise DataError(f"{catalog.data.url} is not TFRecord. Read it with ShardedIterableDataset.")
         return catalog
     store, entry = _one_file(data_path, options)
-    found = describe_with(store, entry, *_one_file(index_path, options))
+    found = describe(store, entry, thorough=False, known=_one_file(index_path, options))
     return Catalog.in_place(store, TFRECORD.name, (RECORD_COLUMN,), [found])
 
 

@@ -25,7 +25,7 @@ from shardstream.columns.arrays import (
 )
 from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError, mismatch
-from shardstream.columns.schema import Column, dtype_text, is_time, list_items, numpy_type, plain_type
+from shardstream.columns.schema import Column, count_type, dtype_text, is_time, list_items, numpy_type, plain_type
 from shardstream.errors import SchemaError
 
 
@@ -78,7 +78,7 @@ def _rearranged(array: pa.Array, column: Column) -> pa.Array:
     if column.is_bytes and stored.numpy is not None and not packed:
         return to_bytes(cast(array, stored.large_arrow), stored)[0]
     if column.numpy is not None and is_time(item):
-        counts = replace(stored, dtype=pa.type_for_alias(f"int{stored.dtype.bit_width}"))
+        counts = replace(stored, dtype=count_type(stored.dtype))
         array, item = cast(array, stored.large_arrow).view(counts.large_arrow), counts.dtype
     if len(lists) == len(column.shape) or (pa.types.is_null(item) and column.shape):
         return array

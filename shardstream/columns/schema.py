@@ -8,7 +8,7 @@ are *nested*: their element type is the whole Arrow type and their shape is ().
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +24,7 @@ MIXED = "mixed:"  # starts the encoding of a column that no one type holds; the 
 
 _ALIASES = {"int": "int64", "float": "float64", "str": "string", "text": "string", "byte": "binary", "bytes": "binary"}
 _NAMES = {"halffloat": "float16", "float": "float32", "double": "float64", "binary": "bytes"}
+_LARGE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
 _SHAPE = re.compile(r"\[([\d?, ]*)\]$")
 
 
@@ -74,7 +75,7 @@ class Column:
     @cached_property
     def large_arrow(self) -> pa.DataType:
         """`arrow` with 64-bit offsets, which hold any number of records. Readers give this type."""
-        return _large(self.arrow)
+        return map_leaves(self.arrow, lambda leaf: _LARGE.get(leaf, leaf), pa.large_list)
 
     @property
     def type_text(self) -> str:
@@ -117,6 +118,11 @@ def is_time(dtype: pa.DataType) -> bool:
     return pa.types.is_temporal(dtype) and not pa.types.is_interval(dtype)
 
 
+def count_type(dtype: pa.DataType) -> pa.DataType:
+    """The integers that a time is stored as. Any other type stays as it is."""
+    return pa.type_for_alias(f"int{dtype.bit_width}") if is_time(dtype) else dtype
+
+
 def is_string(dtype: pa.DataType) -> bool:
     return dtype in (pa.string(), pa.binary())
 
@@ -129,14 +135,15 @@ def list_items(dtype: pa.DataType) -> tuple[pa.DataType, tuple[int | None, ...]]
     return item, (dtype.list_size if pa.types.is_fixed_size_list(dtype) else None, *shape)
 
 
-def _large(dtype: pa.DataType) -> pa.DataType:
+def map_leaves(
+    dtype: pa.DataType, change: Callable[[pa.DataType], pa.DataType], lists: Callable[..., pa.DataType] = pa.list_
+) -> pa.DataType:
+    """The same lists, maps and structs, around changed types. A struct with no field is a leaf."""
     if pa.types.is_map(dtype):
-        return pa.map_(_large(dtype.key_type), _large(dtype.item_type))
-    if pa.types.is_struct(dtype):
-        return pa.struct([(field.name, _large(field.type)) for field in dtype])
-    if is_list(dtype):
-        return pa.large_list(_large(dtype.value_type))
-    return {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}.get(dtype, dtype)
+        return pa.map_(map_leaves(dtype.key_type, change, lists), map_leaves(dtype.item_type, change, lists))
+    if pa.types.is_struct(dtype) and dtype.num_fields:
+        return pa.struct([(field.name, map_leaves(field.type, change, lists)) for field in dtype])
+    return lists(map_leaves(dtype.value_type, change, lists)) if is_list(dtype) else change(dtype)
 
 
 def parse_column(name: str, text: str) -> Column:

@@ -22,7 +22,7 @@ from shardstream.columns.arrays import (
     without_nulls,
 )
 from shardstream.columns.buffers import ByteSlices, Values
-from shardstream.columns.schema import Column, is_list, is_time, plain_type
+from shardstream.columns.schema import Column, count_type, is_list, is_time, plain_type
 
 
 def to_values(array: Values | pa.ChunkedArray, column: Column) -> Any:
@@ -75,7 +75,7 @@ def _nested(array: pa.Array) -> list[Any]:
         items = _nested(inside) if is_list(dtype) else list(zip(*map(_nested, inside.flatten()), strict=True))
         ends = np.cumsum(list_lengths(lists)).tolist()
         return _masked([items[start:stop] for start, stop in pairwise([0, *ends])], array)
-    counts = array.view(pa.int32() if dtype.bit_width == 32 else pa.int64()).fill_null(0).to_numpy()
+    counts = array.view(count_type(dtype)).fill_null(0).to_numpy()
     unit = "D" if pa.types.is_date32(dtype) else "ms" if pa.types.is_date64(dtype) else dtype.unit
     kind = "datetime64" if pa.types.is_date(dtype) or pa.types.is_timestamp(dtype) else "timedelta64"
     return _masked(list(counts.astype(np.int64).view(f"{kind}[{unit}]")), array)

@@ -1,4 +1,4 @@
-"""Find the shards among the files that a source names, and tell their format from their content.
+"""Find the shards among the files that a source names, and refuse those that cannot be trusted as they lie.
 
 A file is skipped only when its content is no shard's *and* its name says that it is something else. Any other
 file that cannot be read as a shard is an error: it may be a damaged one, whose records would go missing unnoticed.

@@ -42,6 +42,16 @@ class Block(NamedTuple):
     streamed: bool = False
 
 
+def fetched_together(blocks: Sequence[Block]) -> list[list[int]]:
+    """For each block, those to fetch when it is asked for. A shard's streamed blocks share one pass, front to back."""
+    groups = [[number] for number in range(len(blocks))]
+    leaders: dict[int, int] = {}
+    for number in sorted((at for at, block in enumerate(blocks) if block.streamed), key=blocks.__getitem__):
+        groups[number] = []
+        groups[leaders.setdefault(blocks[number].shard, number)].append(number)
+    return groups
+
+
 class Window(Protocol):
     """Blocks that are in memory together. Call `fetch` once for each, then `seal`, then `take` at will."""
 

@@ -15,7 +15,7 @@ from shardstream.storage.documents import digest
 
 @dataclass(frozen=True, eq=False)
 class Catalog:
-    """All that a reader needs. It holds no connection, so it can be pickled or inherited through a fork."""
+    """A dataset that is ready to read. It holds no connection, so it can be pickled or inherited through a fork."""
 
     manifest: Manifest
     data: Store  # shard paths are relative to this

@@ -1,6 +1,7 @@
 """Checksums and copies from the C extension, which are faster and release the GIL, or else their plain equals.
 
-The copies read from a list of buffers, called chunks. A *place* is a chunk's number above an offset in that chunk.
+The copies read *slices* of some buffers, which are called chunks. A slice is an int64 row of a place and a length, and
+a *place* is a chunk's number above an offset in that chunk.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from shardstream.native.codec import OFFSET_BITS
 
 
 def plain_to_strings(chunks: tuple[Any, ...], slices: Any, text: bool, /) -> list[Any]:
-    """A bytes object, or a str, for each row (place, length) of `slices`. A length of -1 gives None."""
+    """A bytes object, or a str, for each slice. A length of -1 gives None."""
     values: list[Any] = []
     for place, length in slices.tolist():
         chunk, offset = divmod(place, 2**OFFSET_BITS)
@@ -27,32 +28,22 @@ def plain_join_slices(chunks: tuple[Any, ...], slices: Any, out: Any, /) -> None
     out[:] = np.frombuffer(b"".join(filter(None, plain_to_strings(chunks, slices, False))), np.uint8)
 
 
-def plain_gather(chunks: list[memoryview], places: Any, out: Any, /) -> None:
-    """Fill the bytes `out` with a row from each place."""
-    size = len(out) // max(1, len(places))
-    for number, place in enumerate(places.tolist()):
-        chunk, offset = divmod(place, 2**OFFSET_BITS)
-        out[number * size : (number + 1) * size] = chunks[chunk][offset : offset + size]
-
-
-def plain_scatter(chunks: list[Any], places: Any, outs: list[Any], /) -> None:
-    """Fill each of the contiguous arrays `outs` from its place. Many small copies then give up the GIL only once."""
-    for place, out in zip(places.tolist(), outs, strict=True):
-        chunk, offset = divmod(place, 2**OFFSET_BITS)
-        out.reshape(-1).view(np.uint8)[:] = np.frombuffer(chunks[chunk], np.uint8, out.nbytes, offset)
+def plain_scatter(chunks: tuple[Any, ...], slices: Any, outs: list[Any], /) -> None:
+    """Fill each of the contiguous arrays `outs` from its slice. Many small copies then give up the GIL only once."""
+    for data, out in zip(plain_to_strings(chunks, slices, False), outs, strict=True):
+        out.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
 
 try:
-    from shardstream.native._native import crc32c, gather, join_slices, scatter, to_strings
+    from shardstream.native._native import crc32c, join_slices, scatter, to_strings
 except ImportError:
     from crc32c import crc32c  # type: ignore[assignment]
 
-    gather, scatter = plain_gather, plain_scatter  # type: ignore[assignment]
-    join_slices, to_strings = plain_join_slices, plain_to_strings
+    join_slices, scatter, to_strings = plain_join_slices, plain_scatter, plain_to_strings
 
 try:
     from shardstream.native._native import crc32
 except ImportError:  # also where the CPU has no carry-less multiplication
     from zlib import crc32  # type: ignore[assignment]
 
-__all__ = ["OFFSET_BITS", "crc32", "crc32c", "gather", "join_slices", "scatter", "to_strings"]
+__all__ = ["OFFSET_BITS", "crc32", "crc32c", "join_slices", "scatter", "to_strings"]

@@ -37,7 +37,7 @@ def lane_steps(steps: np.ndarray | int, workers: int) -> np.ndarray:
 
 
 class LaneSplit:
-    """`records` things dealt to lanes in order. Arrays have an item a lane: rank 0's workers, then rank 1's, ..."""
+    """How many records each lane gets. Each array has an item for every lane: rank 0's workers, then rank 1's, ..."""
 
     def __init__(self, records: int, topology: Topology, settings: OrderSettings) -> None:
         ranks, workers, batch_size = self.topology = topology

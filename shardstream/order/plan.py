@@ -17,7 +17,7 @@ from shardstream.order.windows import LaneWindows, ShuffleWindow
 
 
 class WindowRead(NamedTuple):
-    """What a lane takes from one window."""
+    """The blocks of one shuffle window that a consumer fetches, and the order in which it yields their records."""
 
     blocks: RecordRanges  # only those that hold a record it needs
     order: np.ndarray  # the records to yield, counted through the blocks laid end to end
@@ -35,14 +35,14 @@ class _Slice(NamedTuple):
 
 
 class EpochPlan:
-    """`position` must be `on` a topology. Counting steps is cheap; the runs are laid out when a lane is first read."""
+    """The `Plan` of the released order. Counting steps is cheap; the runs are laid out when a lane is first read."""
 
     def __init__(self, layouts: Sequence[SourceLayout], settings: OrderSettings, position: Position) -> None:
         self._layouts, self._settings, self.position = layouts, settings, position
         draws = sum(layout.quota for layout in layouts)
         self._slots = Intervals.one(0, draws)
         self.deal = LaneSplit(draws, position.stages[0].topology, settings)
-        # The last territory also holds what `drop_last` leaves out, so the shuffle decides which records those are.
+        # The last lane also holds what `drop_last` leaves out, so the shuffle decides which records those are.
         self._borders = np.append(self.deal.edges[:-1], draws)
         for done, following in zip(position.stages, position.stages[1:], strict=False):
             self._slots = self._slots.select(self.deal.unread(done.steps))

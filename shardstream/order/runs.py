@@ -16,14 +16,24 @@ import numpy as np
 from shardstream.order.arrays import Key, bounds, interleave, interval_of, permutations, ranges, seed_of
 from shardstream.order.settings import OrderSettings, SourceLayout, record_bytes
 
+# Each of these decides where records fall in the released order, so none can change. Another value is another order.
+
+# A batch draws on the blocks of one window. More of them mix sorted data better, and cost more and smaller requests.
 BLOCKS_A_WINDOW = 256
+# Every consumer permutes all the runs of an epoch, so their number bounds the time and memory of planning.
 MAX_RUNS = 2**17
-MANY_SEGMENTS = 256  # past this, a window no longer touches every shard, so reusing each opened index pays
+# With more segments than a window has blocks, most blocks would each need another index or footer. Runs then grow to
+# REUSED_RUN_BLOCKS, so that one opening serves several windows, but only while each lane keeps RUNS_A_LANE runs to mix.
+MANY_SEGMENTS = 256
 REUSED_RUN_BLOCKS = 8
-RUNS_A_LANE = 1024  # runs grow by choice only while every lane keeps this many
-SOURCE_BLOCKS_A_WINDOW = 8  # of even the smallest source of a mixture
-SMALL_SOURCE_BYTES = 16 * 2**20
+RUNS_A_LANE = 1024
+# A minor source of a mixture gets blocks small enough for each window to hold this many, so its share stays steady.
+SOURCE_BLOCKS_A_WINDOW = 8
+# A source with under FEW_UNITS units for each window cannot be mixed by dealing out units. If it is no larger than
+# SMALL_SOURCE_BYTES, or has at most FEW_UNITS in all, it is cut between any records, and its units are read whole.
 FEW_UNITS = 4
+SMALL_SOURCE_BYTES = 16 * 2**20
+# A unit too large to hold is read front to back, in pieces of this share of a window. So this many can mix in one.
 STREAMS_A_WINDOW = 8
 
 
@@ -67,10 +77,11 @@ class Grid:
     streamed: np.ndarray
     block: np.ndarray  # records a block; in a streamed unit, records a piece
     run: np.ndarray  # records a run
-    footprint: np.ndarray  # the share of a window, in bytes, that keeping one of its runs in play takes
+    footprint: np.ndarray  # the bytes of a window that one of its runs takes while it is being read
 
 
 def make_grid(layouts: Sequence[SourceLayout], settings: OrderSettings, lanes: int) -> Grid:
+    """Choose the size of blocks and of runs for each segment."""
     table = np.concatenate([layout.segments for layout in layouts])
     source = np.repeat(np.arange(len(layouts)), [len(layout.segments) for layout in layouts])
     records, weight = table[:, 0], record_bytes(table)
@@ -81,7 +92,7 @@ def make_grid(layouts: Sequence[SourceLayout], settings: OrderSettings, lanes: i
         return np.diff(bounds(amounts)[edges])
 
     def drawn(amounts: np.ndarray) -> np.ndarray:
-        """Each source's sum over an epoch, in which it counts as often as it is passed over."""
+        """Each source's sum over an epoch, in which it counts as often as it is passed over. The cap fits int64."""
         sums = zip(by_source(amounts).tolist(), layouts, strict=True)
         return np.array([min(total * e.quota // max(1, e.records), 2**56) for total, e in sums], np.int64)
 
@@ -91,6 +102,7 @@ def make_grid(layouts: Sequence[SourceLayout], settings: OrderSettings, lanes: i
     if settings.shuffle:
         coarse = drawn(units) < FEW_UNITS * windows
         stride = np.where(_read_whole(by_source(sizes), by_source(units), coarse, window)[source], 1, stride)
+    # Blocks are whole units. A lane that is shorter than a window still gets a window's number of them.
     usual = min(window, epoch_bytes // lanes) // BLOCKS_A_WINDOW
     wanted = np.minimum(usual, drawn(sizes) // (SOURCE_BLOCKS_A_WINDOW * windows))[source]
     if settings.shuffle and settings.shuffle.block_bytes:
@@ -99,11 +111,13 @@ def make_grid(layouts: Sequence[SourceLayout], settings: OrderSettings, lanes: i
     block = stride * np.maximum(1, wanted // (stride * weight))
     blocks = -(-records // block)
 
+    # A run is one block, unless that makes too many runs or opens too many shards. A streamed unit is one run.
     total = int(drawn(blocks).sum())
     reuse = min(REUSED_RUN_BLOCKS, total // (lanes * RUNS_A_LANE)) if len(records) > MANY_SEGMENTS else 1
     runs = -(-blocks // max(1, reuse, -(-total // MAX_RUNS)))
     run = np.where(streamed, stride, -(-blocks // runs) * block)
 
+    # An open stream also holds decoder state. Counting that four times keeps it within a quarter of the window.
     piece_bytes = window // STREAMS_A_WINDOW
     stream_bytes = np.array([layout.stream_bytes for layout in layouts])[source]
     footprint = np.where(streamed, np.maximum(piece_bytes, 4 * stream_bytes), block * weight)

@@ -40,7 +40,7 @@ def _size(name: str, value: Any) -> int:
 
 
 class SourceLayout(NamedTuple):
-    """What the order knows of one source."""
+    """All that the order knows of one source: how it is cut up, and how much of it is wanted."""
 
     segments: np.ndarray  # rows of (records, stride, bytes), as in the manifest
     quota: int  # the records it gives to an epoch
@@ -53,6 +53,8 @@ class SourceLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class OrderSettings:
+    """The dataset's arguments that shape the order."""
+
     shuffle: Shuffle | None = None
     seed: int = 0
     drop_last: bool = False

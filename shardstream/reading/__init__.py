@@ -1,1 +1,1 @@
-"""From a source to decoded records: open it, fetch the blocks of a lane, and serve its windows."""
+"""The read path: fetch blocks into a window, pass its records through the stages, and cut batches."""

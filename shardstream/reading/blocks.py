@@ -13,7 +13,7 @@ MAX_REQUEST_BYTES = 2 * 2**20  # neighbours merge up to this, which leaves enoug
 
 
 class BlockFinder:
-    """A unit that is too large to hold is streamed: only the records asked for are kept."""
+    """Finds what to fetch for ranges of records. A unit too large to hold is streamed, keeping only those records."""
 
     def __init__(self, manifest: Manifest, settings: OrderSettings) -> None:
         self._shard_edges, self._segments = manifest.starts, manifest.segments

@@ -54,9 +54,10 @@ class LoadedWindow:
 
 
 class Fetcher:
-    """One consumer's readers and request threads. They last as long as `scope`.
+    """Loads windows for one consumer. Its readers and request threads last as long as `scope`.
 
-    `keep_files` is only for one that ends at its first error: any other would not see that a file was restored.
+    `keep_files` keeps local files open. It suits only a reader that ends at its first error, since any other would not
+    see that a file was restored.
     """
 
     def __init__(self, stream: Stream, scope: Scope, *, keep_files: bool = False) -> None:

@@ -48,7 +48,7 @@ def layout_of(manifest: Manifest, quota: int) -> SourceLayout:
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """It holds no thread or connection, so it can travel to any worker."""
+    """Everything that a consumer needs in order to read. It holds no thread or connection, so it can be pickled."""
 
     catalogs: tuple[Catalog, ...]
     schemas: tuple[Schema, ...]  # for each catalog; they differ only in how columns are stored

@@ -1,1 +1,1 @@
-"""The PyTorch side: datasets, loaders and finding the rank. Nothing else imports torch."""
+"""The PyTorch side: datasets, loaders, the position in an epoch, and finding the rank. Nothing else imports torch."""

@@ -1,4 +1,4 @@
-"""From a lane's chunks to what a loader yields. Threads, worker processes and remote workers all run this code."""
+"""Turn a lane's chunks into what a loader yields. Threads, worker processes and remote workers all run this code."""
 
 from __future__ import annotations
 

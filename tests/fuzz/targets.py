@@ -29,7 +29,7 @@ from tests.support.windows import take
 from tests.tfrecord import wire
 from tests.tfrecord.agreement import compare
 from tests.tfrecord.samples import SCHEMA, VALUES
-from tests.tfrecord.shards import batch_of, catalog_of, open_foreign, read, reader_of, write
+from tests.tfrecord.shards import batch_of, catalog_of, iter_payloads, open_foreign, read, reader_of, write
 
 RAW = {"__record__": "byte"}
 _ODD_VALUES = [
@@ -112,7 +112,7 @@ class Targets:
         tfrecord.sniff(data[:4096], len(data))
 
         def attempt():
-            found = list(tfrecord.iter_payloads(self.store, self.store.stat("framed")))
+            found = list(iter_payloads(self.store, self.store.stat("framed")))
             assert set(found) <= set(payloads)
             catalog = open_foreign(self.folder / "framed")
             assert catalog.manifest.records == len(found)

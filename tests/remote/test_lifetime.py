@@ -10,6 +10,7 @@ import sys
 import threading
 import weakref
 from pathlib import Path
+from types import FunctionType
 
 import pytest
 from torch.utils.data import DataLoader
@@ -83,6 +84,20 @@ def test_a_stock_loaders_forks_leave_the_trainers_dead_handles_alone(ray, tmp_pa
         with garbage(tmp_path / "finalised"):
             assert len(list(DataLoader(Calls(1, lambda _: gc.collect()), num_workers=1))) == 1
         assert (tmp_path / "finalised").read_text().split() == [str(os.getpid())]
+
+
+def test_forks_and_the_collector_are_left_alone_once_ray_is_disconnected(cluster):
+    def forks_are_frozen():
+        return next(iter(DataLoader(Calls(1, lambda _: gc.get_freeze_count()), num_workers=1))) > gc.get_freeze_count()
+
+    def callbacks():
+        return [callback for callback in gc.callbacks if not isinstance(callback, FunctionType)]
+
+    before = callbacks()
+    with RemoteDataLoader([1], address=cluster.address, persistent_workers=True) as loader:
+        iter(loader)
+        assert forks_are_frozen() and len(callbacks()) > len(before)
+    assert not forks_are_frozen() and len(callbacks()) <= len(before)
 
 
 def test_the_collector_does_not_wait_for_ray(cluster, monkeypatch):

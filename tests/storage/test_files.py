@@ -86,6 +86,11 @@ def test_a_resumed_epoch_fetches_only_what_is_left(folder, serve):
     assert len(server.log) == len(unbroken)
 
 
+def test_a_name_that_is_not_utf8_is_given_as_python_spells_it(tmp_path):
+    (tmp_path / "caf\udce9.bin").write_bytes(b"x")
+    assert list(ShardedIterableDataset(Files(tmp_path))) == [{"path": "caf\udce9.bin", "data": b"x"}]
+
+
 def test_columns_and_transform(folder, serve):
     server = serve(folder, "gs")
     names = ShardedIterableDataset(Files(server.url), columns=["path"], storage_options=server.options)

@@ -1,6 +1,7 @@
 """Writes, opens and reads shards through the Format protocol alone."""
 
 import io
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -8,6 +9,7 @@ import pyarrow as pa
 from shardstream.columns.schema import arrow_schema
 from shardstream.formats import Block, WriteOptions, tfrecord
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.tfrecord.streams import Scanner, detect_compression
 from shardstream.manifest import Manifest
 from shardstream.storage import Entry, Store
 from tests.support.windows import take
@@ -31,6 +33,13 @@ def catalog_of(folder, schema, described):
     store = folder if isinstance(folder, Store) else Store(folder)
     held = {path: data for each in described for path, data in each.files.items()}
     return Catalog(Manifest.of("tfrecord", schema, [each.shard for each in described]), store, store, held)
+
+
+def iter_payloads(store, entry):
+    """Each record of a file, verified and without its framing."""
+    for frames in Scanner(store, entry, detect_compression(store, entry)):
+        for start, stop in pairwise([*frames.places.tolist(), len(frames.data)]):
+            yield bytes(frames.data[start + 12 : stop - 4])
 
 
 def entry_of(path):

@@ -10,7 +10,7 @@ import pytest
 from shardstream.errors import DamagedError, DataError, SchemaError
 from shardstream.formats import tfrecord
 from shardstream.storage import Store
-from tests.tfrecord.shards import entry_of, open_foreign, plain, read
+from tests.tfrecord.shards import entry_of, iter_payloads, open_foreign, plain, read
 from tests.tfrecord.wire import example, floats, frames, header, ints, strings, unframe
 
 RAW = {"__record__": "byte"}
@@ -106,7 +106,7 @@ def test_compression_is_told_from_content(tmp_path, pack, count):
     path = save(tmp_path, "a.txt", payloads, pack)
     data = path.read_bytes()
     assert tfrecord.sniff(data, len(data))
-    assert list(tfrecord.iter_payloads(Store(tmp_path), entry_of(path))) == payloads
+    assert list(iter_payloads(Store(tmp_path), entry_of(path))) == payloads
     catalog = open_foreign(path)
     assert catalog.manifest.shard(0).checksum == f"crc32:{zlib.crc32(data):08x}"
     assert catalog.manifest.records == count

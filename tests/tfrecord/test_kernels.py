@@ -7,7 +7,7 @@ import crc32c
 import numpy as np
 import pytest
 
-from shardstream.native.kernels import OFFSET_BITS, plain_gather, plain_join_slices, plain_scatter, plain_to_strings
+from shardstream.native.kernels import OFFSET_BITS, plain_join_slices, plain_scatter, plain_to_strings
 
 native = pytest.importorskip("shardstream.native._native")
 
@@ -53,29 +53,31 @@ def test_a_whole_bytes_object_is_handed_on_without_a_copy():
     assert native.to_strings((data,), np.array([[0, 1000]]), False)[0] is data
 
 
-def test_gather_agrees_with_its_stand_in_and_stays_inside_its_chunks():
-    chunks = [memoryview(Random(number).randbytes(size)) for number, size in enumerate([700, 0, 3000])]
-    places = np.array([2 << OFFSET_BITS | 2400, 100, 2 << OFFSET_BITS | 1, 0])
+def test_rows_of_one_size_agree_with_the_stand_in_and_stay_inside_their_chunks():
+    chunks = tuple(memoryview(Random(number).randbytes(size)) for number, size in enumerate([700, 0, 3000]))
+    slices = np.array([[place, 600] for place in (2 << OFFSET_BITS | 2400, 100, 2 << OFFSET_BITS | 1, 0)])
     ours, theirs = np.zeros((2, 4 * 600), np.uint8)
-    native.gather(chunks, places, ours)
-    plain_gather(chunks, places, theirs)
+    native.join_slices(chunks, slices, ours)
+    plain_join_slices(chunks, slices, theirs)
     assert ours.tobytes() == theirs.tobytes() and ours[600:1200].tobytes() == chunks[0][100:]
     for outside in (101, 1 << OFFSET_BITS, 3 << OFFSET_BITS, -1):
         with pytest.raises(IndexError):
-            native.gather(chunks, np.array([outside]), ours[:600])
+            native.join_slices(chunks, np.array([[outside, 600]]), ours[:600])
 
 
 @pytest.mark.parametrize("scatter", [native.scatter, plain_scatter])
 def test_scatter_fills_each_array_and_stays_inside_its_chunks(scatter):
-    chunks = [np.arange(50_000, dtype=np.int32).reshape(-1, 2), memoryview(b""), memoryview(b"abcdefgh")]
+    chunks = np.arange(50_000, dtype=np.int32).reshape(-1, 2), memoryview(b""), memoryview(b"abcdefgh")
     outs = [np.zeros((20_000, 2), np.int32), np.zeros((3, 0)), np.zeros(3, np.uint8)]
-    scatter(chunks, np.array([40_000, 1 << OFFSET_BITS, 2 << OFFSET_BITS | 5]), outs)
+    scatter(chunks, np.array([[40_000, 160_000], [1 << OFFSET_BITS, 0], [2 << OFFSET_BITS | 5, 3]]), outs)
     assert np.array_equal(outs[0], chunks[0][5000:]) and outs[2].tobytes() == b"fgh"
     for outside in ([2 << OFFSET_BITS | 6], [1 << OFFSET_BITS], [3 << OFFSET_BITS], [-1], []):
         with pytest.raises((IndexError, ValueError)):
-            scatter(chunks, np.array(outside, np.int64), outs[2:])
+            scatter(chunks, np.array([[place, 3] for place in outside], np.int64), outs[2:])
+    with pytest.raises(ValueError):
+        scatter(chunks, np.array([[0, 4]]), outs[2:])
     with pytest.raises((TypeError, ValueError, BufferError)):
-        scatter(chunks, np.array([0]), [np.frombuffer(b"read-only", np.uint8)])
+        scatter(chunks, np.array([[0, 9]]), [np.frombuffer(b"read-only", np.uint8)])
 
 
 @pytest.mark.skipif(not hasattr(native, "crc32"), reason="this CPU has no carry-less multiplication")

@@ -13,16 +13,3 @@ from shardstream.formats.parquet.scanning import iter_arrow
 from shardstream.formats.parquet.verifying import verify
 from shardstream.formats.parquet.writing import ParquetWriter as writer
 from shardstream.formats.parquet.writing import check_options
-
-__all__ = [
-    "check_options",
-    "column_advice",
-    "describe",
-    "iter_arrow",
-    "merge",
-    "reader",
-    "recognise",
-    "select",
-    "verify",
-    "writer",
-]

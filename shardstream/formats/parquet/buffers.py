@@ -26,7 +26,7 @@ from shardstream.columns.casting import cast
 from shardstream.columns.converting import check_values
 from shardstream.columns.schema import Column, is_string
 from shardstream.formats.parquet.layout import Blobs, Rows, is_wide
-from shardstream.native.kernels import OFFSET_BITS, gather, scatter
+from shardstream.native.kernels import OFFSET_BITS, join_slices, scatter
 from shardstream.runtime.memory import Allocate
 
 _NARROW_BYTES = 32  # a smaller record wastes most of the cache line that fetching it from memory costs
@@ -47,9 +47,7 @@ def make_buffer(column: Column, records: int, order: np.ndarray, allocate: Alloc
         return WideBuffer(column, order, allocate)
     if column.dense:
         return DenseBuffer(column, records, order, allocate)
-    if column.shape == (None,) and column.numpy is not None:
-        return SliceBuffer(column, records, order, allocate)
-    if not column.shape and is_string(column.dtype):
+    if (column.shape == (None,) and column.numpy is not None) or (not column.shape and is_string(column.dtype)):
         return SliceBuffer(column, records, order, allocate)
     return ArrowBuffer(column, order)
 
@@ -92,10 +90,12 @@ class DenseBuffer:
 
 def take_all(buffers: Mapping[str, ColumnBuffer], start: int, stop: int) -> dict[str, Any]:
     """Each buffer's `take`. Those in order are copied in one call: for each alone, the GIL would cost more."""
-    ordered = {name: h.data for name, h in buffers.items() if isinstance(h, DenseBuffer) and h.in_order}
+    ordered = {name: b.data for name, b in buffers.items() if isinstance(b, DenseBuffer) and b.in_order}
     outs = {name: np.empty_like(data[start:stop]) for name, data in ordered.items()}
-    places = [number << OFFSET_BITS | data[:start].nbytes for number, data in enumerate(ordered.values())]
-    scatter([*ordered.values()], np.array(places, np.int64), [*outs.values()])
+    slices = [
+        (at << OFFSET_BITS | data[:start].nbytes, outs[name].nbytes) for at, (name, data) in enumerate(ordered.items())
+    ]
+    scatter(tuple(ordered.values()), np.array(slices, np.int64), [*outs.values()])
     return {name: outs[name] if name in outs else buffer.take(start, stop) for name, buffer in buffers.items()}
 
 
@@ -127,14 +127,15 @@ class WideBuffer:
         firsts = sorted(self._pieces)
         self._firsts = np.array(firsts, np.int64)
         self._strides = np.array([self._pieces[first].stride for first in firsts], np.int64)
-        self._chunks = [self._pieces[first].data for first in firsts]
+        self._chunks = tuple(self._pieces[first].data for first in firsts)
 
     def take(self, start: int, stop: int) -> np.ndarray:
         rows = self._order[start:stop]
         pieces = self._firsts.searchsorted(rows, side="right") - 1
-        places = pieces << OFFSET_BITS | (rows - self._firsts[pieces]) * self._strides[pieces]
         out = np.empty((len(rows), *self._shape), self._column.numpy)
-        gather(self._chunks, places, out.reshape(-1).view(np.uint8))
+        slices = np.full((len(rows), 2), out[:1].nbytes, np.int64)
+        slices[:, 0] = pieces << OFFSET_BITS | (rows - self._firsts[pieces]) * self._strides[pieces]
+        join_slices(self._chunks, slices, out.reshape(-1).view(np.uint8))
         return out
 
 
@@ -204,7 +205,7 @@ class ArrowBuffer:
         size = 0
         for first in sorted(self._pieces):
             piece = self._pieces[first]
-            if not runs or size + piece.nbytes > limit or piece.type != self._pieces[runs[-1][0]].type:
+            if not runs or size + piece.nbytes > limit:
                 runs.append([])
                 size = 0
             runs[-1].append(first)

@@ -10,11 +10,12 @@ import pyarrow as pa
 
 from shardstream.columns.arrays import byte_spans, make_lists, make_structs
 from shardstream.columns.converting import to_bytes
-from shardstream.columns.schema import Column, is_list
+from shardstream.columns.schema import Column, is_list, map_leaves
 from shardstream.formats.parquet import thrift
 
 _WIDE_BYTES = 512
 _PAGE_HEADER_BYTES = 256  # ours hold no statistics of byte arrays, and take about 30
+_NO_FIELDS = pa.struct([("_", pa.null())])  # Parquet has no group without a field
 _RAW_WITH_SHAPE = pa.struct([("data", pa.binary()), ("shape", pa.list_(pa.int32()))])
 
 
@@ -25,17 +26,8 @@ def is_raw(column: Column) -> bool:
 def stored_type(column: Column) -> pa.DataType:
     """It depends on neither the sizes in the shape nor `nullable`, which may widen after the shard is written."""
     if not is_raw(column):
-        return _without_empty_structs(column.arrow)
+        return map_leaves(column.arrow, lambda leaf: _NO_FIELDS if leaf == pa.struct([]) else leaf)
     return pa.binary() if len(column.shape) == 1 else _RAW_WITH_SHAPE
-
-
-def _without_empty_structs(dtype: pa.DataType) -> pa.DataType:
-    """Parquet has no group without a field, so such a struct gets one that is always null."""
-    if pa.types.is_struct(dtype):
-        return pa.struct([(field.name, _without_empty_structs(field.type)) for field in dtype] or [("_", pa.null())])
-    if pa.types.is_map(dtype):
-        return pa.map_(dtype.key_type, _without_empty_structs(dtype.item_type))
-    return pa.list_(_without_empty_structs(dtype.value_type)) if is_list(dtype) else dtype
 
 
 def to_raw(array: pa.Array, column: Column) -> pa.Array:

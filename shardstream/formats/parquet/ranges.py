@@ -63,7 +63,7 @@ class HeldFile(_RangeFile):
         super().__init__(size)
         self._starts = starts
         self._buffers = buffers
-        self._views = [memoryview(buffer).cast("B") for buffer in buffers]
+        self._views = tuple(memoryview(buffer).cast("B") for buffer in buffers)
 
     def view(self, start: int, end: int) -> memoryview:
         """Like `slice`, for a range that is known to be held, at a fraction of the cost."""
@@ -74,7 +74,8 @@ class HeldFile(_RangeFile):
         """Fill each of `outs` from its start in the file."""
         held, wanted = np.array(self._starts, np.int64), np.array(starts, np.int64)
         numbers = held.searchsorted(wanted, side="right") - 1
-        scatter(self._views, numbers << OFFSET_BITS | wanted - held[numbers], outs)
+        slices = np.stack([numbers << OFFSET_BITS | wanted - held[numbers], [out.nbytes for out in outs]], axis=1)
+        scatter(self._views, slices, outs)
 
     def slice(self, start: int, end: int) -> pa.Buffer:
         at = bisect_right(self._starts, start) - 1

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardstream.columns.buffers import Columns
 from shardstream.columns.schema import Schema
-from shardstream.formats import Block, Map
+from shardstream.formats import Block, Map, fetched_together
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.buffers import DenseBuffer, make_buffer, take_all
@@ -99,16 +99,10 @@ class ParquetWindow:
         }
         self._lock = Lock()
         self._unread = Counter(block.shard for block in blocks)
-        self._streams: dict[int, list[int]] = {}  # each shard's streamed blocks, front to back
-        for number in sorted(range(len(blocks)), key=blocks.__getitem__):
-            if blocks[number].streamed:
-                self._streams.setdefault(blocks[number].shard, []).append(number)
+        self._together = fetched_together(blocks)
 
     def fetch(self, number: int) -> None:
-        """The first call for a streamed block reads all of its shard's, so that they share one pass."""
-        block = self._blocks[number]
-        with self._lock:
-            numbers = self._streams.pop(block.shard, []) if block.streamed else [number]
+        block, numbers = self._blocks[number], self._together[number]
         if not numbers:
             return
         shard = self._reader.shard(block.shard)

@@ -53,7 +53,7 @@ def name_groups(place: str, groups: Sequence[int]) -> str:
 
 
 class OpenShard:
-    """It holds the index and the unparsed footer. Parsed footers are several times larger, and have their own cache."""
+    """Reads the row groups of one shard. It keeps the footer unparsed: parsed ones are larger, and cached apart."""
 
     def __init__(self, catalog: Catalog, shard: Shard, schema: Schema, footers: SharedCache[Footer]) -> None:
         self.shard = shard
@@ -261,7 +261,7 @@ class OpenShard:
         stored = self.footer.leaves if columns else {}
         return [leaf for column in columns for leaf in stored.get(column.name, ())]
 
-    def _readings(self, columns: Sequence[Column]) -> list[tuple[list[int], dict[str, Any]]]:
+    def _passes(self, columns: Sequence[Column]) -> list[tuple[list[int], dict[str, Any]]]:
         """The leaves and options of each pass over the file. INT96 times take a second one: see `exact_times`."""
         checked = not (self.index and self.index.written)
         times = [column for column in columns if column.name in self.footer.int96]
@@ -278,7 +278,7 @@ class OpenShard:
             metadata, numbers = self._metadata(groups)
             tables = [
                 open_file(held, metadata, **options).read_row_groups(numbers, leaves, use_threads=False)
-                for leaves, options in self._readings(columns)
+                for leaves, options in self._passes(columns)
             ]
             return self._converted(tables, columns, rows, groups)
 
@@ -313,7 +313,7 @@ class OpenShard:
         passes = []
         with decoding(self.where([group])):
             metadata, numbers = self._metadata([group])
-            for leaves, options in self._readings(self._schema):
+            for leaves, options in self._passes(self._schema):
                 file = StreamedFile(
                     self.shard.bytes, self._spans(group, leaves), partial(self._refetch, groups=[group])
                 )

@@ -3,23 +3,8 @@
 from shardstream.formats.tfrecord.describing import describe
 from shardstream.formats.tfrecord.foreign import column_advice, select
 from shardstream.formats.tfrecord.reading import TFRecordReader as reader
-from shardstream.formats.tfrecord.streams import iter_payloads, recognise, sniff
+from shardstream.formats.tfrecord.streams import recognise, sniff
 from shardstream.formats.tfrecord.survey import merge
 from shardstream.formats.tfrecord.text_index import has_text_index
 from shardstream.formats.tfrecord.verifying import verify
 from shardstream.formats.tfrecord.writing import check_options, writer
-
-__all__ = [
-    "check_options",
-    "column_advice",
-    "describe",
-    "has_text_index",
-    "iter_payloads",
-    "merge",
-    "reader",
-    "recognise",
-    "select",
-    "sniff",
-    "verify",
-    "writer",
-]

@@ -1,8 +1,7 @@
-"""One column's way from the form that a shard stores to the type that the reader delivers: exactly, or with an error.
+"""Decode one column from the form that a shard stores to the type that the reader delivers, exactly or not at all.
 
 Dense numbers are decoded straight into their array, and single byte strings stay in the window. All else goes through
-Arrow and `convert`, as it does from Parquet.
-Errors here name the column; the window finds and names the record.
+Arrow and `convert`, as it does from Parquet. Errors here name the column; the window finds and names the record.
 """
 
 from __future__ import annotations
@@ -37,13 +36,13 @@ class ColumnReader:
         self.stored, self.wanted = stored, wanted
         self._section = layout.section_of(stored)
         self._json = layout.is_json(stored)
-        self._element = layout.element_of(stored)
+        self._element, self._nested = layout.element_of(stored), pa.types.is_nested(wanted.dtype)
         self._kind, self.dtype = self._decode_as()
         self._single = self._kind == Kind.BYTES and wanted.is_bytes
         self.dense = wanted.dense and self._section == Section.CONTEXT and self._kind != Kind.BYTES
         self.slots = [self._slot()]
         reshaped = len(wanted.shape) != len(stored.shape) and not pa.types.is_null(self._element)
-        if layout.has_shape_feature(stored) and (_is_nested(wanted) or not reshaped):
+        if layout.has_shape_feature(stored) and (self._nested or not reshaped):
             key = layout.key_of(stored) + layout.SHAPE_SUFFIX.encode()
             self.slots.append(Slot(key, Section.CONTEXT, Kind.INTS, 8, 0, 2**31 - 1))
 
@@ -114,7 +113,8 @@ class ColumnReader:
             if (odd := counts % self.dtype.itemsize).any():
                 raise self.mismatch(f"a value of {counts[odd > 0][0]} bytes")
             counts = counts // self.dtype.itemsize
-        shapes = self._shapes_from_counts(counts) if shape is None else self._stated_shapes(shape, counts)
+        shaped = replace(self.wanted, shape=self.stored.shape) if self._nested else self.wanted
+        shapes = reshape(counts, shaped) if shape is None else self._stated_shapes(shape, counts)
         return self._delivered(make_arrays(self._items(values), shapes, absent))
 
     def _items(self, values: Any) -> pa.Array:
@@ -139,11 +139,6 @@ class ColumnReader:
     def _check_counts(self, counts: np.ndarray, expected: int | np.ndarray) -> None:
         if (wrong := counts != expected).any():
             raise self.mismatch(f"a list of {counts[wrong][0]} values")
-
-    def _shapes_from_counts(self, counts: np.ndarray) -> np.ndarray:
-        return reshape(
-            counts, replace(self.wanted, shape=self.stored.shape) if _is_nested(self.wanted) else self.wanted
-        )
 
     def _stated_shapes(self, shape: Ragged, counts: np.ndarray) -> np.ndarray:
         """The shapes in the companion feature, checked against the items of the records that have the column."""
@@ -178,7 +173,3 @@ class ColumnReader:
 def _lists(items: pa.Array, counts: np.ndarray) -> pa.Array:
     """Lists of these lengths, and a null for each -1."""
     return make_lists(np.maximum(counts, 0), items, counts < 0, large=True)
-
-
-def _is_nested(column: Column) -> bool:
-    return pa.types.is_nested(column.dtype)

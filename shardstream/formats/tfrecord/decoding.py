@@ -17,7 +17,7 @@ from shardstream.native.codec import OFFSET_BITS, Buffer, Fault, Kind, Section, 
 
 
 class Decoder:
-    """`stored` is how the shards hold their columns. `strict` refuses records with features that it lacks."""
+    """Decodes the `wanted` columns from shards that hold them as `stored`. `strict` refuses any other feature."""
 
     def __init__(self, stored: Schema, dataset: Schema, wanted: Schema, *, strict: bool) -> None:
         held = {column.name: column for column in stored}

@@ -24,37 +24,27 @@ from shardstream.storage import Entry, Store
 SAMPLES, SAMPLE_BYTES = 3, 64 * 2**10  # the start, middle and end of a shard; a smaller shard is simply scanned
 
 
-def describe(store: Store, entry: Entry, *, thorough: bool, text_index: bool = False) -> Description:
-    """A compressed file gets no text index, because it has no offsets to list."""
+def describe(
+    store: Store, entry: Entry, *, thorough: bool, text_index: bool = False, known: tuple[Store, Entry] | None = None
+) -> Description:
+    """`known` is a text index that lies elsewhere. A compressed file gets none, as it has no offsets to list."""
     compression = detect_compression(store, entry)
-    may_sample = not thorough and not text_index and _worth_sampling(entry, compression)
-    if may_sample and (beside := find_text_index(store, entry)) is not None:
-        with suppress(StaleIndex):
-            return _from_text_index(store, entry, read_ends(store, beside))
+    if not thorough and not text_index and compression == "none" and entry.size > SAMPLES * SAMPLE_BYTES:
+        home, index = known or (store, find_text_index(store, entry))
+        if index is not None:
+            with suppress(StaleIndex):
+                return _from_text_index(store, entry, read_ends(home, index))
     return _from_scan(store, entry, compression, text_index and compression == "none")
-
-
-def describe_with(store: Store, entry: Entry, index_store: Store, text_index: Entry) -> Description:
-    """As a quick `describe`, with a text index that lies anywhere."""
-    compression = detect_compression(store, entry)
-    if _worth_sampling(entry, compression):
-        with suppress(StaleIndex):
-            return _from_text_index(store, entry, read_ends(index_store, text_index))
-    return _from_scan(store, entry, compression, False)
-
-
-def _worth_sampling(entry: Entry, compression: str) -> bool:
-    return compression == "none" and entry.size > SAMPLES * SAMPLE_BYTES
 
 
 def _from_scan(store: Store, entry: Entry, compression: str, text_index: bool) -> Description:
     builder, survey, scanner = IndexBuilder(), Survey(store.locate(entry.path)), Scanner(store, entry, compression)
     lines = []
-    for stretch in scanner:
-        builder.add(stretch.ends, stretch.marks)
-        survey.add(stretch)
+    for frames in scanner:
+        builder.add(frames.ends, frames.marks)
+        survey.add(frames)
         if text_index:
-            lines.append(index_lines(stretch.offset, stretch.ends))
+            lines.append(index_lines(frames.offset, frames.ends))
     shard, files = builder.finish(compression).shard(
         entry.path, entry.size, survey.decoded(builder.records), scanner.crc
     )
@@ -74,9 +64,9 @@ def _from_text_index(store: Store, entry: Entry, pieces: Iterable[np.ndarray]) -
         first = max(last, int(index.offsets.searchsorted(start, "right")) - 1)
         last = max(first, int(index.offsets.searchsorted(start + SAMPLE_BYTES)))
         if first < last:
-            stretch = _sample(store, entry, index, first, last)
-            survey.add(stretch)
-            marks += stretch.marks.astype("<u4").tobytes()
+            frames = _sample(store, entry, index, first, last)
+            survey.add(frames)
+            marks += frames.marks.astype("<u4").tobytes()
     shard, files = index.shard(entry.path, entry.size, survey.decoded(builder.records), None, salt=marks)
     return Description(shard, files, survey.findings())
 
@@ -85,12 +75,12 @@ def _sample(store: Store, entry: Entry, index: TFRecordIndex, first: int, last: 
     start, stop = int(index.offsets[first]), int(index.offsets[last])
 
     def check(data: bytes) -> Frames:
-        status, stretch = scan_frames(memoryview(data), int(index.starts[first]), start)
-        counts = index.starts[first + 1 : last + 1] - stretch.first
-        whole = status == Status.SCANNED and len(stretch.places) == counts[-1]
-        if not whole or not np.array_equal(stretch.ends[counts - 1], index.offsets[first + 1 : last + 1]):
+        status, frames = scan_frames(memoryview(data), int(index.starts[first]), start)
+        counts = index.starts[first + 1 : last + 1] - frames.first
+        whole = status == Status.SCANNED and len(frames.places) == counts[-1]
+        if not whole or not np.array_equal(frames.ends[counts - 1], index.offsets[first + 1 : last + 1]):
             raise DamagedError("the sample is not what the text index describes")
-        return stretch
+        return frames
 
     try:
         return store.read_checked(entry.path, start, stop, check)

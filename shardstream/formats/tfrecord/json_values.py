@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import is_time
+from shardstream.columns.schema import count_type, map_leaves
 from shardstream.errors import SchemaError
 
 _Convert = Callable[[Any], Any]
@@ -25,7 +25,7 @@ _Convert = Callable[[Any], Any]
 def to_json(array: pa.Array) -> pa.Array:
     encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode
     convert = _converter(array.type, _leaf_to_json)
-    values = array.view(_without_times(array.type)).to_pylist()
+    values = array.view(map_leaves(array.type, count_type)).to_pylist()
     return pa.array([None if value is None else encode(convert(value)) for value in values], pa.large_string())
 
 
@@ -35,16 +35,6 @@ def from_json(texts: Sequence[bytes | None], dtype: pa.DataType, name: str) -> p
         return pa.array([None if text is None else convert(json.loads(text)) for text in texts], dtype)
     except (ArithmeticError, AttributeError, RecursionError, TypeError, ValueError, pa.ArrowException) as error:
         raise SchemaError(f"column {name!r} holds text that is not JSON of type {dtype}") from error
-
-
-def _without_times(dtype: pa.DataType) -> pa.DataType:
-    if pa.types.is_map(dtype):
-        return pa.map_(_without_times(dtype.key_type), _without_times(dtype.item_type))
-    if pa.types.is_list(dtype):
-        return pa.list_(_without_times(dtype.value_type))
-    if pa.types.is_struct(dtype):
-        return pa.struct([(field.name, _without_times(field.type)) for field in dtype])
-    return pa.type_for_alias(f"int{dtype.bit_width}") if is_time(dtype) else dtype
 
 
 def _converter(dtype: pa.DataType, leaf: Callable[[pa.DataType], _Convert | None]) -> _Convert:

@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.schema import MIXED, Column, Schema, is_string, is_time, numpy_type
+from shardstream.columns.schema import MIXED, Column, Schema, count_type, is_string, numpy_type
 from shardstream.errors import SchemaError
 from shardstream.native.codec import Kind, Section
 
@@ -67,7 +67,7 @@ def is_json(column: Column) -> bool:
 
 def numbers_of(dtype: pa.DataType) -> np.dtype | None:
     """The NumPy type of numbers and bools, and of the counts behind dates and times."""
-    return np.dtype(f"int{dtype.bit_width}") if is_time(dtype) else numpy_type(dtype)
+    return numpy_type(count_type(dtype))
 
 
 def kind_of(column: Column) -> Kind:

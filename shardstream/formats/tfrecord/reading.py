@@ -11,7 +11,7 @@ import numpy as np
 from shardstream.columns.buffers import Columns, join
 from shardstream.columns.schema import Schema
 from shardstream.errors import DamagedError, DataError, NotFoundError
-from shardstream.formats import Block, Map
+from shardstream.formats import Block, Map, fetched_together
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
@@ -96,14 +96,10 @@ class TFRecordWindow:
         self._starts = [0, *accumulate(block.stop - block.start for block in blocks)]
         self._places = allocate(8 * self._starts[-1]).view(np.int64)
         self._fetched: list[Any] = [None] * len(blocks)
-        # Streamed blocks of one shard are fetched together and in order, so that it is decompressed once.
-        self._streamed: dict[int, list[int]] = {}
-        for _, number in sorted((block.start, number) for number, block in enumerate(blocks) if block.streamed):
-            self._streamed.setdefault(blocks[number].shard, []).append(number)
+        self._together = fetched_together(blocks)
 
     def fetch(self, number: int) -> None:
-        numbers = self._streamed[self._blocks[number].shard] if self._blocks[number].streamed else [number]
-        for each in numbers if number == numbers[0] else ():
+        for each in self._together[number]:
             self._fetched[each], places = self._reader.fetch(self._blocks[each], each << OFFSET_BITS, self._allocate)
             self._places[self._starts[each] : self._starts[each + 1]] = places
 

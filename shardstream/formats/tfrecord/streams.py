@@ -5,7 +5,6 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -21,7 +20,7 @@ WINDOW_BITS = {"gzip": 31, "zlib": 15}
 RESTORE = "Restore the file from a copy, or write it again."
 
 _HEAD_BYTES = 4096
-_STRETCH_BYTES = 4 * 2**20
+_SCAN_BYTES = 4 * 2**20
 _FETCH_BYTES = TFRECORD.streamed_request_bytes
 _FEED_BYTES = 2**16  # zlib copies the input that it leaves over, so it is given little at a time
 _INFLATE_BYTES = 2**18
@@ -150,7 +149,7 @@ def detect_compression(store: Store, entry: Entry) -> str:
 
 
 class Frames(NamedTuple):
-    """Whole, verified frames. `data` lasts until the next stretch is read."""
+    """Whole, verified frames. `data` lasts until the next ones are read."""
 
     first: int  # the first record's number
     offset: int  # of `data` in the stream
@@ -172,7 +171,7 @@ def scan_frames(data: memoryview, first: int, offset: int) -> tuple[int, Frames]
 
 
 class Scanner:
-    """Iterates once over a file's stretches, in memory bounded by its largest record."""
+    """Iterates once over a file's frames, a few megabytes at a time, in memory bounded by its largest record."""
 
     def __init__(self, store: Store, entry: Entry, compression: str) -> None:
         self._store, self._entry, self._compression = store, entry, compression
@@ -182,8 +181,8 @@ class Scanner:
         if compression != "none":
             self._inflater = Inflater(partial(store.read, entry.path), entry.size, compression, self._place)
             self._most_bytes *= MAX_INFLATION
-        self._buffer = memoryview(np.empty(min(_STRETCH_BYTES, self._most_bytes + 1), np.uint8).data)
-        self._left = self._buffer[:0]  # read, and not yet part of a stretch
+        self._buffer = memoryview(np.empty(min(_SCAN_BYTES, self._most_bytes + 1), np.uint8).data)
+        self._left = self._buffer[:0]  # read, and not yet handed out
         self._records = self._offset = self._crc = 0
 
     @property
@@ -192,12 +191,12 @@ class Scanner:
         return self._crc if self._inflater is None else self._inflater.crc
 
     def __iter__(self) -> Iterator[Frames]:
-        while len((stretch := self._store.rechecking(self._attempt)).places):
-            self._records += len(stretch.places)
-            self._offset += len(stretch.data)
+        while len((frames := self._store.rechecking(self._attempt)).places):
+            self._records += len(frames.places)
+            self._offset += len(frames.data)
             if self._inflater is None:
-                self._crc = zlib.crc32(stretch.data, self._crc)
-            yield stretch
+                self._crc = zlib.crc32(frames.data, self._crc)
+            yield frames
 
     def _attempt(self) -> Frames:
         try:
@@ -213,10 +212,10 @@ class Scanner:
             kept = len(self._left)
             self._buffer[:kept] = self._left
             data = self._buffer[: kept + self._fill(self._offset + kept, self._buffer[kept:])]
-            status, stretch = scan_frames(data, self._records, self._offset)
-            self._left = data[len(stretch.data) :]
-            if len(stretch.places) or status == Status.SCANNED:
-                return stretch
+            status, frames = scan_frames(data, self._records, self._offset)
+            self._left = data[len(frames.data) :]
+            if len(frames.places) or status == Status.SCANNED:
+                return frames
             needed = int.from_bytes(data[:8], "little") + FRAME_BYTES
             if status != Status.CUT_SHORT or len(data) < len(self._buffer) or self._offset + needed > self._most_bytes:
                 raise frame_error(status, name_record(self._place, self._records, self._offset, self._compression))
@@ -228,10 +227,3 @@ class Scanner:
         view = view[: self._entry.size - offset]
         self._store.read_into(self._entry.path, offset, view)
         return len(view)
-
-
-def iter_payloads(store: Store, entry: Entry) -> Iterator[bytes]:
-    """Each record of a file, verified and without its framing."""
-    for stretch in Scanner(store, entry, detect_compression(store, entry)):
-        for start, stop in pairwise([*stretch.places.tolist(), len(stretch.data)]):
-            yield bytes(stretch.data[start + HEADER_BYTES : stop - 4])

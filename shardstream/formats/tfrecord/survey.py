@@ -24,7 +24,7 @@ _Usages = dict[tuple[int, str], Usage]
 
 
 class Survey:
-    """Adds up the stretches of one file."""
+    """Learns which features the records of one file have."""
 
     def __init__(self, place: str) -> None:
         self._place = place
@@ -33,14 +33,14 @@ class Survey:
         self._opaque = False  # a record is not an Example
         self._odd_record = 0  # the first such, where that is known
 
-    def add(self, stretch: Frames) -> None:
-        self._records += len(stretch.places)
-        self._bytes += len(stretch.data)
+    def add(self, frames: Frames) -> None:
+        self._records += len(frames.places)
+        self._bytes += len(frames.data)
         if self._opaque:
             return
-        fault, row, features = get_codec().survey(stretch.data, stretch.places)
+        fault, row, features = get_codec().survey(frames.data, frames.places)
         if fault == Fault.MALFORMED:
-            self._opaque, self._odd_record = True, stretch.first + row
+            self._opaque, self._odd_record = True, frames.first + row
         for section, key, numbers in features:
             name, usage = _name(key, Usage(*numbers)), Usage(*numbers)
             self._opaque |= name is None

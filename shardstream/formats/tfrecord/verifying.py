@@ -81,8 +81,8 @@ def _by_scan(store: Store, entry: Entry, shard: Shard, index: TFRecordIndex | No
     records = total = 0
     try:
         scanner = Scanner(store, entry, detect_compression(store, entry) if index is None else index.compression)
-        for stretch in scanner:
-            records, total = records + len(stretch.marks), total + int(stretch.marks.sum(dtype="u8"))
+        for frames in scanner:
+            records, total = records + len(frames.marks), total + int(frames.marks.sum(dtype="u8"))
     except DataError as error:
         yield str(error)
         return

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardstream.columns.arrays import byte_spans, measure, null_mask, without_nulls
-from shardstream.columns.schema import Column, Schema, is_time
+from shardstream.columns.schema import Column, Schema, count_type
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import Description, WriteOptions
 from shardstream.formats.tfrecord import layout
@@ -99,14 +99,14 @@ class TFRecordWriter:
             files[shard.text_index_path] = b"".join(self._lines)
         return Description(shard, files)
 
-    def _append(self, frames: memoryview) -> None:
-        if not frames:
+    def _append(self, data: memoryview) -> None:
+        if not data:
             return
-        stretch = scan_frames(frames, self._index.records, self._index.bytes)[1]
+        frames = scan_frames(data, self._index.records, self._index.bytes)[1]
         if self._lines is not None:
-            self._lines.append(index_lines(stretch.offset, stretch.ends))
-        self._index.add(stretch.ends, stretch.marks)
-        self._store(frames if self._deflater is None else self._deflater.compress(frames))
+            self._lines.append(index_lines(frames.offset, frames.ends))
+        self._index.add(frames.ends, frames.marks)
+        self._store(data if self._deflater is None else self._deflater.compress(data))
 
     def _store(self, data: bytes | memoryview) -> None:
         self._crc = crc32(data, self._crc)
@@ -135,9 +135,7 @@ def _fields(column: Column, array: pa.Array) -> tuple[list[Field], int]:
     if kind == Kind.BYTES:
         data, offsets = byte_spans(items)
         return [Field(key, kind, data, present, _row_offsets(counts, present), offsets), *shape_fields], len(data)
-    if is_time(items.type):
-        items = items.view(pa.from_numpy_dtype(layout.numbers_of(items.type)))
-    numbers = items.to_numpy(zero_copy_only=False)
+    numbers = items.view(count_type(items.type)).to_numpy(zero_copy_only=False)
     if kind == Kind.RAW:
         offsets = np.arange(len(numbers) + 1, dtype=np.int64) if counts is None else np.append(0, counts.cumsum())
         field = Field(key, Kind.BYTES, numbers, present, _row_offsets(None, present), offsets * numbers.itemsize)

@@ -54,7 +54,6 @@ bool pin_writable(PyObject *pins, PyObject *object, Vector *memory);
 /* kernels.c */
 PyObject *kernel_to_strings(PyObject *module, PyObject *args);
 PyObject *kernel_join_slices(PyObject *module, PyObject *args);
-PyObject *kernel_gather(PyObject *module, PyObject *args);
 PyObject *kernel_scatter(PyObject *module, PyObject *args);
 PyObject *kernel_crc32c(PyObject *module, PyObject *args);
 PyObject *kernel_crc32(PyObject *module, PyObject *args);

@@ -3,28 +3,6 @@
 
 enum { LARGE_COPY = 1 << 16 }; /* below this, getting the GIL back takes longer than the work */
 
-/* The memory of each of a list of buffers, to be freed by the caller; null after an error. */
-static Cursor *pin_all(PyObject *pins, PyObject *views, size_t *count) {
-    Py_ssize_t size = pins ? PyList_Size(views) : -1;
-    if (size < 0) return NULL;
-    Cursor *spans = malloc(((size_t)size + 1) * sizeof *spans);
-    if (!spans) return (Cursor *)PyErr_NoMemory();
-    for (*count = 0; *count < (size_t)size; ++*count) {
-        PyObject *view = PyList_GetItem(views, (Py_ssize_t)*count);
-        if (!view || !pin(pins, view, &spans[*count])) {
-            free(spans);
-            return NULL;
-        }
-    }
-    return spans;
-}
-
-static bool row_at(const Cursor *chunks, size_t count, uint64_t place, size_t size, Cursor *row) {
-    if (place >> OFFSET_BITS >= count) return false;
-    Cursor chunk = chunks[place >> OFFSET_BITS], before;
-    return take(&chunk, place & (((uint64_t)1 << OFFSET_BITS) - 1), &before) && take(&chunk, size, row);
-}
-
 /* The memory of each (place, length) pair, to be freed by the caller; null after an error. A negative length is a null
  * value, and gives a null cursor. Only the chunks that are used are pinned, since a window has hundreds. */
 static Cursor *pin_slices(PyObject *pins, PyObject *views, PyObject *table, Cursor *slices, size_t *count) {
@@ -40,7 +18,9 @@ static Cursor *pin_slices(PyObject *pins, PyObject *views, PyObject *table, Curs
         if (number < chunk_count && !chunks[number].at &&
             !pin(pins, PyTuple_GetItem(views, (Py_ssize_t)number), &chunks[number]))
             break;
-        if (size > SIZE_MAX || !row_at(chunks, chunk_count, place, (size_t)size, &spans[done])) {
+        Cursor chunk = chunks[number < chunk_count ? number : 0], before;
+        if (number >= chunk_count || !take(&chunk, place & (((uint64_t)1 << OFFSET_BITS) - 1), &before) ||
+            !take(&chunk, size, &spans[done])) {
             PyErr_Format(PyExc_IndexError, "slice %zu is outside its chunk", done);
             break;
         }
@@ -97,6 +77,9 @@ PyObject *kernel_join_slices(PyObject *module, PyObject *args) {
         PyThreadState *released = out.capacity >= LARGE_COPY ? PyEval_SaveThread() : NULL;
         for (; done < count; done++) {
             size_t size = spans[done].at ? remaining(spans[done]) : 0;
+            if (done + 1 < count && spans[done + 1].at) /* shuffled records miss the cache */
+                for (size_t at = 0; at < remaining(spans[done + 1]) && at < 512; at += 64)
+                    PREFETCH(spans[done + 1].at + at);
             if (size > out.capacity - out.size) break;
             if (size) memmove(out.data + out.size, spans[done].at, size);
             out.size += size;
@@ -109,64 +92,30 @@ PyObject *kernel_join_slices(PyObject *module, PyObject *args) {
     return result;
 }
 
-PyObject *kernel_gather(PyObject *module, PyObject *args) {
-    PyObject *views, *places_object, *out_object, *result = NULL;
-    if (!PyArg_ParseTuple(args, "OOO", &views, &places_object, &out_object)) return NULL;
-    size_t count, done = 0;
-    PyObject *pins = PyList_New(0);
-    Cursor *chunks = pin_all(pins, views, &count), places, row;
-    Vector out;
-    if (chunks && pin(pins, places_object, &places) && pin_writable(pins, out_object, &out)) {
-        size_t rows = remaining(places) / 8, size = rows ? out.capacity / rows : 0;
-        Py_BEGIN_ALLOW_THREADS
-        for (; done < rows; done++) {
-            if (done + 1 < rows && row_at(chunks, count, load64(places.at + 8 * done + 8), size, &row))
-                for (size_t at = 0; at < size && at < 512; at += 64) PREFETCH(row.at + at);
-            if (!row_at(chunks, count, load64(places.at + 8 * done), size, &row)) break;
-            memcpy(out.data + done * size, row.at, size);
-        }
-        Py_END_ALLOW_THREADS
-        result = done == rows ? Py_NewRef(Py_None) : PyErr_Format(PyExc_IndexError, "row %zu is outside its chunk", done);
-    }
-    Py_XDECREF(pins);
-    free(chunks);
-    return result;
-}
-
-typedef struct {
-    Cursor from;
-    Vector to;
-} Copy;
-
 PyObject *kernel_scatter(PyObject *module, PyObject *args) {
-    PyObject *views, *places_object, *outs, *result = NULL;
-    if (!PyArg_ParseTuple(args, "OOO!", &views, &places_object, &PyList_Type, &outs)) return NULL;
-    size_t count, wanted = (size_t)PyList_Size(outs), ready = 0, total = 0;
+    PyObject *views, *table, *outs, *result = NULL;
+    if (!PyArg_ParseTuple(args, "O!OO!", &PyTuple_Type, &views, &table, &PyList_Type, &outs)) return NULL;
+    size_t count, ready = 0, total = 0;
     PyObject *pins = PyList_New(0);
-    Cursor *chunks = pin_all(pins, views, &count), places;
-    Copy *copies = malloc((wanted + 1) * sizeof *copies);
-    if (chunks && (copies || PyErr_NoMemory()) && pin(pins, places_object, &places)) {
-        for (; ready < wanted; ready++) {
-            Copy *copy = &copies[ready];
-            PyObject *out = PyList_GetItem(outs, (Py_ssize_t)ready);
-            if (!out || !pin_writable(pins, out, &copy->to)) break;
-            if (ready >= remaining(places) / 8 ||
-                !row_at(chunks, count, load64(places.at + 8 * ready), copy->to.capacity, &copy->from)) {
-                PyErr_Format(PyExc_IndexError, "piece %zu is outside its chunk", ready);
-                break;
-            }
-            total += copy->to.capacity;
-        }
-        if (ready == wanted) {
-            PyThreadState *released = total >= LARGE_COPY ? PyEval_SaveThread() : NULL;
-            for (size_t n = 0; n < wanted; n++) memmove(copies[n].to.data, copies[n].from.at, copies[n].to.capacity);
-            if (released) PyEval_RestoreThread(released);
-            result = Py_NewRef(Py_None);
-        }
+    Cursor slices, *spans = pin_slices(pins, views, table, &slices, &count);
+    Vector *targets = spans ? malloc((count + 1) * sizeof *targets) : NULL;
+    if (spans && !targets) PyErr_NoMemory();
+    for (; targets && ready < count; total += targets[ready++].capacity) {
+        PyObject *out = PyList_GetItem(outs, (Py_ssize_t)ready);
+        if (!out || !pin_writable(pins, out, &targets[ready])) break;
+        if (!spans[ready].at || remaining(spans[ready]) != targets[ready].capacity) break;
+    }
+    if (targets && ready == count && (Py_ssize_t)count == PyList_Size(outs)) {
+        PyThreadState *released = total >= LARGE_COPY ? PyEval_SaveThread() : NULL;
+        for (size_t n = 0; n < count; n++) memmove(targets[n].data, spans[n].at, targets[n].capacity);
+        if (released) PyEval_RestoreThread(released);
+        result = Py_NewRef(Py_None);
+    } else if (!PyErr_Occurred()) {
+        PyErr_Format(PyExc_ValueError, "output %zu has not the size of its slice", ready);
     }
     Py_XDECREF(pins);
-    free(chunks);
-    free(copies);
+    free(spans);
+    free(targets);
     return result;
 }
 

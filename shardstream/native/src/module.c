@@ -17,8 +17,7 @@ static PyMethodDef methods[] = {
     {"crc32c", kernel_crc32c, METH_VARARGS, "Extend a CRC-32C."},
     {"to_strings", kernel_to_strings, METH_VARARGS, "Make bytes or text of slices of buffers."},
     {"join_slices", kernel_join_slices, METH_VARARGS, "Copy slices of buffers end to end."},
-    {"gather", kernel_gather, METH_VARARGS, "Copy rows of one size from many buffers into one."},
-    {"scatter", kernel_scatter, METH_VARARGS, "Fill each of many buffers from a place in others."},
+    {"scatter", kernel_scatter, METH_VARARGS, "Fill each of many buffers from a slice of another."},
     {"use_special_instructions", use_special_instructions, METH_O, "Let tests reach the code that older CPUs run."},
     {NULL, NULL, 0, NULL},
 };

@@ -31,6 +31,8 @@ def actor_class() -> Any:
 
 
 class Call(NamedTuple):
+    """The deadline of one call to an actor, and what to do with each way that it can end."""
+
     seconds: float  # allowed from when it comes to the head of the queue
     on_result: Callable[[Any], object]
     on_error: Callable[[BaseException], object]
@@ -42,7 +44,7 @@ def _ignore(_: object) -> None:
 
 
 class Actor:
-    """It runs its calls in order. `post` runs a function on the pool's thread, the only one that touches this."""
+    """A remote worker process, which runs its calls in order. Only the pool's thread, which `post` reaches, uses it."""
 
     def __init__(self, cls: Any, post: Callable[[Callable[[], object]], None]) -> None:
         self.place: str | None = None  # known once Ray has found it a CPU and started it

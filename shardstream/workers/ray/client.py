@@ -33,9 +33,9 @@ class PoolClient:
                 f"the dataset or one of its functions cannot be sent to the workers ({type(error).__name__}: {error}). "
                 "Open files, locks and connections on first use, or leave them out in __getstate__."
             ) from error
-        self._job = Scheduler(shipment, settings, ranks)
-        self._pool = ActorPool.join(self._job)
-        self.close = weakref.finalize(self, self._pool.leave, self._job)
+        self._scheduler = Scheduler(shipment, settings, ranks)
+        self._pool = ActorPool.join(self._scheduler)
+        self.close = weakref.finalize(self, self._pool.leave, self._scheduler)
         try:
             self._pool.wait_connected()
         except BaseException:
@@ -53,14 +53,16 @@ class PoolClient:
 
         `requests` is only ever advanced by the caller's thread, beginning now. `finish` runs in the background.
         """
-        pool, job, source = self._pool, self._job, iter(requests)
+        pool, scheduler, source = self._pool, self._scheduler, iter(requests)
         ahead: deque[Future[Any]] = deque()
 
         def top_up() -> None:
-            for step, request, lane in islice(source, max(0, depth * (job.settings.lanes or job.width) - len(ahead))):
-                task = Request(step, pack(request, CloudPickler), lane, partial(_opened, finish))
-                ahead.append(task.future)
-                pool.post(partial(job.add, task))
+            for step, request, lane in islice(
+                source, max(0, depth * (scheduler.settings.lanes or scheduler.width) - len(ahead))
+            ):
+                pending = Request(step, pack(request, CloudPickler), lane, partial(_opened, finish))
+                ahead.append(pending.future)
+                pool.post(partial(scheduler.add, pending))
 
         def replies() -> Iterator[Any]:
             while ahead:
@@ -74,7 +76,7 @@ class PoolClient:
         return replies()
 
     def end_pass(self) -> None:
-        self._pool.post(self._job.end_pass)
+        self._pool.post(self._scheduler.end_pass)
 
 
 def _opened(finish: Callable[[Any], Any] | None, message: Message) -> Any:

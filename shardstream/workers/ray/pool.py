@@ -27,7 +27,7 @@ from shardstream.workers.ray.cluster import connect, current_session
 from shardstream.workers.ray.scheduler import Scheduler
 
 TICK_SECONDS = 0.25  # how often deadlines are looked at
-CENSUS_SECONDS = 1.0  # how often the cluster's CPUs are counted and lost workers replaced
+RECOUNT_SECONDS = 1.0  # how often the cluster's CPUs are counted and lost workers replaced
 SILENCE_SECONDS = 300.0  # the longest that a call into Ray may take
 STOP_SECONDS = 60.0
 
@@ -49,18 +49,18 @@ class ActorPool:
         self._connected: Future[None] = Future()
         self._beat = time.monotonic()
         self._private = False  # started for this process alone
-        self._jobs: list[Scheduler] = []
+        self._schedulers: list[Scheduler] = []
         self._actors: list[Actor] = []
-        self._cpus, self._next_census = 0, 0.0
+        self._cpus, self._next_recount = 0, 0.0
         # Started from here, Ray also leaves the trainer's SIGTERM handler alone.
         earlier = previous._thread if previous else None
         self._thread = threading.Thread(target=self._run, args=(num_cpus, earlier), name="shardstream", daemon=True)
 
     @classmethod
-    def join(cls, job: Scheduler) -> ActorPool:
+    def join(cls, scheduler: Scheduler) -> ActorPool:
         """The running pool, or a new one. Follow it with `wait_connected`, and in the end with `leave`."""
         global _latest
-        address, workers = job.settings.address, job.settings.num_workers
+        address, workers = scheduler.settings.address, scheduler.settings.num_workers
         with _lock:
             pool = _latest if _latest and _latest._pid == os.getpid() else None
             if pool is None or pool._stopping:
@@ -71,8 +71,8 @@ class ActorPool:
                     f"address is {address!r}, but another RemoteDataLoader of this process uses "
                     f"{pool.address or 'a Ray of its own'}. Give both the same address, or close that one first."
                 )
-            pool._users.add(job)
-        pool.post(partial(pool._add, job))
+            pool._users.add(scheduler)
+        pool.post(partial(pool._add, scheduler))
         return pool
 
     def wait_connected(self) -> None:
@@ -85,18 +85,18 @@ class ActorPool:
         finally:
             random.setstate(state)
 
-    def leave(self, job: Scheduler) -> None:
+    def leave(self, scheduler: Scheduler) -> None:
         """The last to leave stops the actors, and Ray too if the pool started it."""
         if self._pid != os.getpid():
             return
         with _lock:
-            self._users.discard(job)
+            self._users.discard(scheduler)
             last = not self._users
             self._stopping |= last
         if last:
             self._stop()
         else:
-            self.post(partial(self._remove, job))
+            self.post(partial(self._remove, scheduler))
 
     def post(self, action: Callable[[], object]) -> None:
         self._inbox.put(action)
@@ -133,7 +133,7 @@ class ActorPool:
         else:
             self.ended.set_result(None)
         finally:
-            self._actors, self._jobs, self._inbox = [], [], queue.SimpleQueue()
+            self._actors, self._schedulers, self._inbox = [], [], queue.SimpleQueue()
             self._collector.close()
 
     def _serve(self) -> None:
@@ -158,30 +158,30 @@ class ActorPool:
         for actor in self._actors:
             actor.check()
         self._actors = [actor for actor in self._actors if actor.alive]
-        if self._jobs and time.monotonic() >= self._next_census:
+        if self._schedulers and time.monotonic() >= self._next_recount:
             self._resize(cls)
-            self._next_census = time.monotonic() + CENSUS_SECONDS
-        for job in self._jobs:
-            job.run(self._actors, self._cpus)
+            self._next_recount = time.monotonic() + RECOUNT_SECONDS
+        for scheduler in self._schedulers:
+            scheduler.run(self._actors, self._cpus)
 
     def _resize(self, cls: Any) -> None:
         """Actors that do not fit wait in Ray's queue, where an autoscaler sees them and a new machine starts them."""
         self._cpus = int(ray.cluster_resources().get("CPU", 0))
-        for job in self._jobs:
-            asked, lanes = job.settings.num_workers, job.settings.lanes
-            share = max(1, self._cpus // job.ranks)  # or the first rank to ask would leave none for the others
-            alone = job.ranks == 1 or self._private
-            job.width = asked if asked and alone else min(share, asked or lanes or share)
-        wanted = max(job.width for job in self._jobs)
+        for scheduler in self._schedulers:
+            asked, lanes = scheduler.settings.num_workers, scheduler.settings.lanes
+            share = max(1, self._cpus // scheduler.ranks)  # or the first rank to ask would leave none for the others
+            alone = scheduler.ranks == 1 or self._private
+            scheduler.width = asked if asked and alone else min(share, asked or lanes or share)
+        wanted = max(scheduler.width for scheduler in self._schedulers)
         self._actors += [Actor(cls, self.post) for _ in range(wanted - len(self._actors))]
         self._actors.sort(key=lambda actor: actor.place is None)
         while len(self._actors) > wanted:
             self._actors.pop().stop()
 
-    def _add(self, job: Scheduler) -> None:
-        self._jobs.append(job)
-        self._next_census = 0.0
+    def _add(self, scheduler: Scheduler) -> None:
+        self._schedulers.append(scheduler)
+        self._next_recount = 0.0
 
-    def _remove(self, job: Scheduler) -> None:
-        self._jobs.remove(job)
-        job.unload()
+    def _remove(self, scheduler: Scheduler) -> None:
+        self._schedulers.remove(scheduler)
+        scheduler.unload()

@@ -1,6 +1,6 @@
-"""One loader's share of the pool: which workers hold its dataset, and which of them makes which batch.
+"""Decide, for one loader, which of the pool's workers hold its dataset and which of them makes which batch.
 
-Only the pool's thread calls these methods. A task is with one worker at a time, and a worker that is given up on is
+Only the pool's thread calls these methods. A request is with one worker at a time, and a worker that is given up on is
 stopped and never listened to again, so a batch is delivered once.
 """
 
@@ -46,7 +46,7 @@ class RemoteSettings(NamedTuple):
 @dataclass(eq=False)
 class Request:
     step: int
-    request: Message
+    message: Message
     lane: int | None
     finish: Callable[[Message], Any]
     future: Future[Any] = field(default_factory=Future)
@@ -71,16 +71,16 @@ class Scheduler:
         self._shipment: Any = shipment
         self._members: list[_Member] = []
         self._unfit: dict[Actor, WorkerError] = {}
-        self._tasks: set[Request] = set()  # of the running pass, and not done
+        self._requests: set[Request] = set()  # of the running pass, and not done
         self._queued: list[Request] = []
         self._failed_loads = 0
         self._first_loaded: float | None = None
         self._waiting_since: float | None = None
         self._next_notice = 0.0
 
-    def add(self, task: Request) -> None:
-        self._tasks.add(task)
-        self._queued.append(task)
+    def add(self, request: Request) -> None:
+        self._requests.add(request)
+        self._queued.append(request)
 
     def end_pass(self) -> None:
         self._fail(WorkerError("the pass was ended while a thread was waiting for its next batch."))
@@ -98,9 +98,9 @@ class Scheduler:
         """Do whatever can be done now."""
         self._members = [member for member in self._members if member.actor.alive]
         self._unfit = {actor: error for actor, error in self._unfit.items() if actor.alive}
-        if not self._tasks:
+        if not self._requests:
             return
-        self._recruit(actors)
+        self._load_on_free_actors(actors)
         ready = [member for member in self._members if member.loaded]
         expected = max(1, min(self.width, cpus) - len(self._unfit))
         if ready:
@@ -114,7 +114,7 @@ class Scheduler:
         else:
             self._wait(cpus)
 
-    def _recruit(self, actors: Sequence[Actor]) -> None:
+    def _load_on_free_actors(self, actors: Sequence[Actor]) -> None:
         if len(self._members) >= self.width:
             return
         taken = {member.actor for member in self._members}
@@ -159,8 +159,8 @@ class Scheduler:
             return
         gathering = time.monotonic() - (self._first_loaded or 0) < GATHER_SECONDS
         most = -(-lanes // expected) if gathering else lanes
-        homeless = {task.lane for task in self._queued}.difference(*(member.lanes for member in ready))
-        for lane in dict.fromkeys(task.lane for task in self._queued if task.lane in homeless):
+        unplaced = {request.lane for request in self._queued}.difference(*(member.lanes for member in ready))
+        for lane in dict.fromkeys(request.lane for request in self._queued if request.lane in unplaced):
             idlest = min(ready, key=_lane_count)
             if lane is not None and len(idlest.lanes) < most:
                 idlest.lanes.add(lane)
@@ -173,49 +173,49 @@ class Scheduler:
 
     def _dispatch(self, ready: list[_Member]) -> None:
         free = [member for member in ready if len(member.actor.calls) < CALLS_PER_WORKER]
-        self._queued.sort(key=lambda task: task.step)
+        self._queued.sort(key=lambda request: request.step)
         sent = set()
-        for task in self._queued:
+        for request in self._queued:
             if not free:
                 break
-            if able := [member for member in free if task.lane is None or task.lane in member.lanes]:
+            if able := [member for member in free if request.lane is None or request.lane in member.lanes]:
                 # The longest idle, so that a new worker gets work even when the trainer is the slower side.
                 member = min(able, key=lambda member: (len(member.actor.calls), member.actor.busy_since))
-                outcomes = (partial(handle, task) for handle in (self._made, self._raised, self._lost))
-                member.actor.call(Call(self.settings.timeout, *outcomes), "fetch", self._number, task.request)
-                sent.add(task)
+                outcomes = (partial(handle, request) for handle in (self._made, self._raised, self._lost))
+                member.actor.call(Call(self.settings.timeout, *outcomes), "fetch", self._number, request.message)
+                sent.add(request)
                 if len(member.actor.calls) >= CALLS_PER_WORKER:
                     free.remove(member)
-        self._queued = [task for task in self._queued if task not in sent]
+        self._queued = [request for request in self._queued if request not in sent]
 
-    def _made(self, task: Request, reply: Message) -> None:
-        if task not in self._tasks:
+    def _made(self, request: Request, reply: Message) -> None:
+        if request not in self._requests:
             return
         try:
-            batch = task.finish(reply)
+            batch = request.finish(reply)
         except Exception as error:
-            self._raised(task, error)
+            self._raised(request, error)
         else:
-            self._tasks.remove(task)
-            task.future.set_result(batch)
+            self._requests.remove(request)
+            request.future.set_result(batch)
 
-    def _raised(self, task: Request, error: BaseException) -> None:
-        if task in self._tasks:
-            self._tasks.remove(task)
-            task.future.set_exception(error)
+    def _raised(self, request: Request, error: BaseException) -> None:
+        if request in self._requests:
+            self._requests.remove(request)
+            request.future.set_exception(error)
 
-    def _lost(self, task: Request, fate: str | None) -> None:
-        if task not in self._tasks:
+    def _lost(self, request: Request, fate: str | None) -> None:
+        if request not in self._requests:
             return
-        task.losses += fate is not None
-        if task.losses > self.settings.max_retries:
-            tries = f"{task.losses} {'try' if task.losses == 1 else 'tries'}"
+        request.losses += fate is not None
+        if request.losses > self.settings.max_retries:
+            tries = f"{request.losses} {'try' if request.losses == 1 else 'tries'}"
             advice = "If the batch is only slow, raise timeout. If machines come and go, raise max_retries."
-            self._raised(task, WorkerError(f"batch {task.step} failed in {tries}. Last, {fate}. {advice}"))
+            self._raised(request, WorkerError(f"batch {request.step} failed in {tries}. Last, {fate}. {advice}"))
             return
         if fate:
-            logger.warning("RemoteDataLoader: %s. Batch %d goes to another.", fate, task.step)
-        self._queued.append(task)
+            logger.warning("RemoteDataLoader: %s. Batch %d goes to another.", fate, request.step)
+        self._queued.append(request)
 
     def _wait(self, cpus: int) -> None:
         now, limit = time.monotonic(), self.settings.wait_timeout
@@ -229,8 +229,8 @@ class Scheduler:
             logger.warning("RemoteDataLoader is waiting for a worker, for up to %g seconds: %s", limit, _shortage(cpus))
 
     def _fail(self, error: BaseException) -> None:
-        for task in list(self._tasks):
-            self._raised(task, error)
+        for request in list(self._requests):
+            self._raised(request, error)
         self._queued, self._waiting_since, self._failed_loads = [], None, 0
 
 
