@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
@@ -67,11 +67,11 @@ def build(
     if allow_repeats and not append:
         raise UsageError("--allow-repeats is for --append. Pass both, or neither.")
     store = Store(out, storage_options)
-    layout = OutputSettings.checked(format, shard_size, compression, schema, raw_arrays, text_index)
+    output = OutputSettings(format, shard_size, compression, schema, raw_arrays, text_index)
     placement = Placement.checked(engine, workers, address, task_index, task_count)
     given = Input.checked(source, _source_options(source_options), storage_options)
-    recipe = JobSettings(
-        layout,
+    job = JobSettings(
+        output,
         _transform(transform, batch_transform),
         batched=batch_transform is not None,
         seed=whole_number("--seed", seed) if shuffle else None,
@@ -82,9 +82,45 @@ def build(
     )
     _warn_of_slips(store, format, seed if not shuffle else 0)
     task_bytes = None if task_size is None else parse_size(task_size, "the task size")
-    sizing = Sizing(layout.shard_bytes, task_bytes, not (recipe.transform or given.computed), bool(shuffle))
-    run = _BuildRun(store, given, recipe, sizing, placement, progress or (lambda _: None))
-    return run.start(append=append, allow_repeats=allow_repeats, restart=restart, dry_run=dry_run)
+    sizing = Sizing(output.shard_bytes, task_bytes, not (job.transform or given.computed), bool(shuffle))
+    report = progress or (lambda _: None)
+
+    def list_source() -> TaskList:
+        report(Progress("planning"))
+        return given.task_list(job, sizing, store)
+
+    check_writable(store)
+    given.check_apart_from(store)
+    request = BuildRequest(
+        store,
+        given.append_key() if append else FIRST_KEY,
+        _plan_settings(given, job, task_bytes),
+        list_source,
+        restart=restart,
+        allow_repeats=allow_repeats,
+        one_of_many=placement.share[1] > 1,
+        dry_run=dry_run,
+        on_wait=partial(report, Progress("waiting for the plan")),
+    )
+    manifest = newest_manifest(store)
+    if result := _already_done(request, manifest):
+        return result
+    if placement.engine == "local" and placement.workers is None and _needs_one_process(job, sizing):
+        placement = replace(placement, workers=1)
+    try:
+        plan = request.plan(manifest)
+    except StoreError:
+        # A quicker run of the same build may have finished, and cleared away what this one was writing.
+        if result := _already_done(request, newest_manifest(store)):
+            return result
+        raise
+    del request  # with the listing, which can be large
+    if dry_run:
+        return BuildResult.unfinished(store, plan, dry_run=True, input_format=plan.source.get("kind"))
+    light = sizing.plain and sum(plan.weights) < LIGHT_BYTES
+    runner = placement.start(BuildJob(store, plan, job), plain=sizing.plain, light=light)
+    driver = Driver(store, plan, runner, placement.share, report, job.max_errors)
+    return driver.finish("building", partial(commit_build, driver))
 
 
 def _warn_of_slips(out: Store, format: str, unused_seed: int) -> None:
@@ -118,84 +154,29 @@ def _already_done(request: BuildRequest, manifest: Manifest | None) -> BuildResu
     return BuildResult.of(request.store, "unchanged", manifest, done)
 
 
-@dataclass(frozen=True)
-class _BuildRun:
-    store: Store
-    input: Input
-    recipe: JobSettings
-    sizing: Sizing
-    placement: Placement
-    progress: Callable[[Progress], None]
+def _plan_settings(given: Input, job: JobSettings, task_bytes: int | None) -> dict[str, Any]:
+    """The settings that shape the records, which a rerun must repeat. Where it runs, and `max_errors`, may change."""
+    settings: dict[str, Any] = {"source": given.name, "source_code": given.digest, **job.output.to_json()}
+    if job.transform:
+        name = "batch_transform" if job.batched else "transform"
+        settings |= {name: job.transform.name, f"{name}_code": job.transform.digest}
+    settings |= {"shuffle": job.seed is not None, "seed": job.seed, "task_size": task_bytes}
+    settings |= asdict(given.options)
+    return {name: value for name, value in settings.items() if value is not None and value is not False}
 
-    def settings(self) -> dict[str, Any]:
-        """All that shapes the records. How and where the build runs, and how many errors it allows, may change."""
-        recipe = self.recipe
-        settings: dict[str, Any] = {"source": self.input.name, "source_code": self.input.digest}
-        settings |= recipe.layout.to_json()
-        if recipe.transform:
-            name = "batch_transform" if recipe.batched else "transform"
-            settings |= {name: recipe.transform.name, f"{name}_code": recipe.transform.digest}
-        settings |= {"shuffle": recipe.seed is not None, "seed": recipe.seed, "task_size": self.sizing.task_bytes}
-        settings |= asdict(self.input.options)
-        return {name: value for name, value in settings.items() if value is not None and value is not False}
 
-    def start(self, *, append: bool, allow_repeats: bool, restart: bool, dry_run: bool) -> BuildResult:
-        store, recipe = self.store, self.recipe
-        check_writable(store)
-        self.input.check_apart_from(store)
-        request = BuildRequest(
-            store,
-            self.input.append_key() if append else FIRST_KEY,
-            self.settings(),
-            self._list_source,
-            restart=restart,
-            allow_repeats=allow_repeats,
-            one_of_many=self.placement.share[1] > 1,
-            dry_run=dry_run,
-            on_wait=partial(self.progress, Progress("waiting for the plan")),
-        )
-        manifest = newest_manifest(store)
-        if result := _already_done(request, manifest):
-            return result
-        placement = self._workable_placement()
+def _needs_one_process(job: JobSettings, sizing: Sizing) -> bool:
+    """Whether the work cannot be sent to worker processes, or is not worth sending."""
+    if job.source_object is not None and sizing.plain:
+        return True  # copying the data to a worker is as much work as writing it
+    if job.source_object is not None or (job.transform and not isinstance(job.transform.target, str)):
+        import cloudpickle
+
         try:
-            plan = request.plan(manifest)
-        except StoreError:
-            # A quicker run of the same build may have finished, and cleared away what this one was writing.
-            if result := _already_done(request, newest_manifest(store)):
-                return result
-            raise
-        del request  # with the listing, which can be large
-        if dry_run:
-            return BuildResult.unfinished(store, plan, dry_run=True, input_format=plan.source.get("kind"))
-        light = self.sizing.plain and sum(plan.weights) < LIGHT_BYTES
-        engine = placement.start(BuildJob(store, plan, recipe), plain=self.sizing.plain, light=light)
-        driver = Driver(store, plan, engine, self.placement.share, self.progress, recipe.max_errors)
-        manifest = driver.finish("building", partial(commit_build, driver))
-        if manifest is None:
-            return BuildResult.unfinished(store, plan)
-        clean_up(store, plan.id, manifest)
-        return BuildResult.of(store, "published", manifest, plan.id)
-
-    def _list_source(self) -> TaskList:
-        self.progress(Progress("planning"))
-        return self.input.task_list(self.recipe, self.sizing, self.store)
-
-    def _workable_placement(self) -> Placement:
-        """Whoever asked for no number of workers gets one process, where the others could not be given the work."""
-        placement, transform, held = self.placement, self.recipe.transform, self.input.held
-        if placement.engine != "local" or placement.workers is not None:
-            return placement
-        if held is not None and self.sizing.plain:
-            return replace(placement, workers=1)  # copying the data to a worker is as much work as writing it
-        if held is not None or (transform and not isinstance(transform.target, str)):
-            import cloudpickle
-
-            try:
-                cloudpickle.dumps((transform, held))
-            except Exception as error:
-                warnings.warn(
-                    f"building in one process: the transform or source cannot be pickled ({error}).", stacklevel=4
-                )
-                return replace(placement, workers=1)
-        return placement
+            cloudpickle.dumps((job.transform, job.source_object))
+        except Exception as error:
+            warnings.warn(
+                f"building in one process: the transform or source cannot be pickled ({error}).", stacklevel=3
+            )
+            return True
+    return False

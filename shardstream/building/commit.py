@@ -10,6 +10,7 @@ import random
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime, timezone
 from typing import Any
 
@@ -32,7 +33,6 @@ from shardstream.storage import Store
 from shardstream.storage.local import unfinished_name
 
 COMMIT_SECONDS = 600
-Content = tuple[str, Schema, Sequence[Shard], str | None]  # a manifest's format, schema, shards and root
 
 
 def newest_manifest(store: Store) -> Manifest | None:
@@ -44,6 +44,21 @@ def published_builds(manifest: Manifest | None, key: str | None = None) -> dict[
     """The history entries of one key, or of all, oldest first."""
     entries = [entry for entry in manifest.history if isinstance(entry, dict)] if manifest else []
     return {id: entry for entry in entries if (id := BuildId.parse(entry.get("build"))) and key in (None, id.key)}
+
+
+def last_published(manifest: Manifest | None, key: str | None = None) -> tuple[BuildId | None, Mapping[str, Any]]:
+    """The last of `published_builds` and its history entry, or (None, {})."""
+    return next(reversed(published_builds(manifest, key).items()), (None, {}))
+
+
+def published_generation(manifest: Manifest | None, key: str) -> int:
+    """The key's highest generation that has been published, or 0."""
+    return max((id.generation for id in published_builds(manifest, key)), default=0)
+
+
+def made_by_index(manifest: Manifest) -> bool:
+    """Whether the dataset began as an index of files that shardstream did not write."""
+    return bool(manifest.history) and manifest.history[0].get("kind") == "index"
 
 
 def another_dataset(store: Store, manifest: Manifest, detail: str = "") -> BuildError:
@@ -60,8 +75,11 @@ def superseded(store: Store) -> BuildError:
     )
 
 
-def check_appendable(store: Store, manifest: Manifest, format: str) -> None:
-    if manifest.root or (manifest.history and manifest.history[0].get("kind") == "index"):
+def check_appendable(store: Store, manifest: Manifest, key: str, format: str) -> None:
+    """Raise unless a build with this key may add shards of `format` to the dataset."""
+    if key == FIRST_KEY:
+        raise another_dataset(store, manifest)
+    if manifest.root or made_by_index(manifest):
         raise BuildError(
             f"{store.url} is an index of files that shardstream did not write, so nothing can be appended to it. "
             "Put the new files beside the others, and run `shardstream index` again."
@@ -74,7 +92,7 @@ def check_appendable(store: Store, manifest: Manifest, format: str) -> None:
 
 def joined_schema(states: Iterable[Any]) -> Schema:
     try:
-        return reconcile(list(states))
+        return reconcile(states)
     except SchemaError as error:
         raise SchemaError(f"the records do not fit one schema, so nothing was published: {error}") from error
 
@@ -84,15 +102,13 @@ def publish_records(
 ) -> Manifest:
     """Publish new shards as a dataset's first version or, if the build has a key of its own, on top of the newest."""
 
-    def content(base: Manifest | None) -> Content:
+    def content(base: Manifest | None) -> Manifest:
         if base is None:
-            return format, joined_schema(states), shards, None
-        if id.key == FIRST_KEY:
-            raise another_dataset(store, base)
-        check_appendable(store, base, format)
+            return Manifest.of(format, joined_schema(states), shards)
+        check_appendable(store, base, id.key, format)
         schema = joined_schema([base.schema, *states])
         _warn_of_new_types(base, schema)
-        return format, schema, [*base.shards(), *shards], None
+        return Manifest.of(format, schema, [*base.shards(), *shards])
 
     kind = "build" if id.key == FIRST_KEY else "append"
     records = sum(shard.records for shard in shards)
@@ -112,23 +128,25 @@ def _warn_of_new_types(base: Manifest, schema: Schema) -> None:
 
 
 def publish(
-    store: Store, id: BuildId, after: int, content: Callable[[Manifest | None], Content], **facts: Any
+    store: Store, id: BuildId, after: int, content: Callable[[Manifest | None], Manifest], **facts: Any
 ) -> Manifest:
-    """Returns a manifest that holds this build, whoever wrote it."""
+    """Store `content(newest manifest)` as the next version, trying again whenever another committer takes that number.
+
+    `after` is the key's published generation when the build began, and `facts` go into the history entry. Returns a
+    manifest that holds this build, whoever wrote it.
+    """
     deadline = time.monotonic() + COMMIT_SECONDS
     while time.monotonic() < deadline:
         base = newest_manifest(store)
-        rivals = published_builds(base, id.key)
-        if base and id in rivals:
+        if base and id in published_builds(base):
             return base
-        format, schema, shards, root = content(base)
-        if any(rival.generation > after for rival in rivals):
+        manifest = content(base)
+        if published_generation(base, id.key) > after:
             raise superseded(store)
         version = base.version + 1 if base else 1
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         entry = {"version": version, "build": str(id), "time": now, "shardstream": shardstream.__version__, **facts}
-        history = [*(base.history if base else ()), entry]
-        manifest = Manifest.of(format, schema, shards, version=version, root=root, history=history)
+        manifest = replace(manifest, version=version, history=[*(base.history if base else ()), entry])
         try:
             if store.create(manifest_path(version), encode_manifest(manifest)):
                 return manifest

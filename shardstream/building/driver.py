@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from shardstream.building.commit import newest_manifest, published_builds, superseded
+from shardstream.building.commit import clean_up, newest_manifest, published_builds, superseded
 from shardstream.building.jobs import Engine, Event, Outcome, Task, TaskProgress
 from shardstream.building.plan import BuildId, BuildPlan, plan_path
 from shardstream.building.receipts import Receipt, ReceiptStore, Skipped, task_name
@@ -84,8 +84,15 @@ class Driver:
     def __post_init__(self) -> None:
         self.receipt_store = ReceiptStore(self.store, self.plan.id)
 
-    def finish(self, stage: str, commit: Callable[[list[Receipt]], Manifest]) -> Manifest | None:
-        """Run this machine's tasks, and `commit` if that leaves none. Returns the manifest once there is one."""
+    def finish(self, stage: str, commit: Callable[[list[Receipt]], Manifest]) -> BuildResult:
+        """Run this machine's tasks. If that leaves none, `commit` the receipts and clean up."""
+        manifest = self._run_and_commit(stage, commit)
+        if manifest is None:
+            return BuildResult.unfinished(self.store, self.plan)
+        clean_up(self.store, self.plan.id, manifest)
+        return BuildResult.of(self.store, "published", manifest, self.plan.id)
+
+    def _run_and_commit(self, stage: str, commit: Callable[[list[Receipt]], Manifest]) -> Manifest | None:
         tasks = planned_tasks(self.plan)
         try:
             self.run(stage, tasks[self.share[0] :: self.share[1]])
@@ -99,7 +106,7 @@ class Driver:
         except ShardstreamError:
             # Another machine may have committed meanwhile, and cleared away files that this one was using.
             manifest = newest_manifest(self.store)
-            if self.plan.id not in published_builds(manifest, self.plan.id.key):
+            if self.plan.id not in published_builds(manifest):
                 raise
             return manifest
         finally:

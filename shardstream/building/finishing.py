@@ -35,9 +35,8 @@ def commit_build(driver: Driver, receipts: Sequence[Receipt]) -> Manifest:
     if len(own) < len(packs):
         driver.run("packing", packs)
     in_order = dict(enumerate(receipts))
-    in_order.update(
-        zip((task.number for task in packs), receipt_store.read_all(task.name for task in packs), strict=True)
-    )
+    for task, receipt in zip(packs, receipt_store.read_all(task.name for task in packs), strict=True):
+        in_order[task.number] = receipt  # takes the place of the first task that it packed
     shards = [shard for receipt in in_order.values() for shard in receipt.shards]
     if sum(shard.records for shard in shards) != sum(receipt.records for receipt in receipts):
         raise BuildError(f"{store.url}: the shards do not add up to the tasks' records. Delete it, and build again.")
@@ -61,7 +60,7 @@ def _check_present(driver: Driver, receipts: Sequence[Receipt], spills: set[str]
             lost[receipt.task] = absent[0]
     if not lost:
         return
-    if id not in published_builds(newest_manifest(store), id.key):
+    if id not in published_builds(newest_manifest(store)):
         store.delete(map(driver.receipt_store.path, lost))
     raise BuildError(
         f"{store.locate(min(lost.values()))} is missing or cut short, although its task had finished. Run the same "

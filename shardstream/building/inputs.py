@@ -96,15 +96,15 @@ class Input:
             if _inside(out.url, url):
                 raise _overlap(out, url)
 
-    def task_list(self, recipe: JobSettings, sizing: Sizing, out: Store) -> TaskList:
-        declared = None if recipe.transform else recipe.layout.schema
+    def task_list(self, job: JobSettings, sizing: Sizing, out: Store) -> TaskList:
+        declared = None if job.transform else job.output.schema
         listing = plan_source(
             self.source,
             self.options,
             self.storage_options,
             piece_bytes=sizing.piece_bytes,
             declared=declared,
-            transformed=recipe.transform is not None,
+            transformed=job.transform is not None,
         )
         for note in listing.notes:
             warnings.warn(note, stacklevel=2)
@@ -116,11 +116,11 @@ class Input:
             lead = _real(out.url).removeprefix(_real(root)).lstrip("/")
             if lead and any(piece.path.startswith(f"{lead}/") for piece in pieces):
                 raise _overlap(out, self.name)
-        if listing.schema and not recipe.transform and not declared:
+        if listing.schema and not job.transform and not declared:
             spec["output_schema"] = [replace(column, encoding="").to_json() for column in listing.schema]
-        if recipe.seed is not None and spec["kind"] not in _CUT_ANYWHERE:
+        if job.seed is not None and spec["kind"] not in _CUT_ANYWHERE:
             _warn_if_coarse(pieces, sizing)
-        tasks = _deal(pieces, sizing, recipe.seed)
+        tasks = _deal(pieces, sizing, job.seed)
         weights = [max(sum(piece.weight for piece in task), 1) for task in tasks]
         return TaskList(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
 

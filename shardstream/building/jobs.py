@@ -44,18 +44,15 @@ class Outcome(NamedTuple):
     skipped: int
     examples: Sequence[Skipped]
 
-    @classmethod
-    def of(cls, receipt: Receipt) -> Outcome:
-        return cls(receipt.records, len(receipt.skipped), receipt.skipped[:3])
-
 
 Event = TaskProgress | Outcome | ShardstreamError
+Report = Callable[[TaskProgress], None]
 
 
 class Job(Protocol):
     """Shipped once for each worker, before it has run anything. It may then keep state from task to task."""
 
-    def run(self, task: Task, report: Callable[[TaskProgress], None]) -> Receipt:
+    def run(self, task: Task, report: Report) -> Receipt:
         """Do the task, and return the receipt that counts, which may be another attempt's."""
 
     def ship(self, *, other_machines: bool) -> Shipment: ...
@@ -84,10 +81,13 @@ def open_job(shipment: Shipment) -> Job | ShardstreamError:
         )
 
 
-def attempt(job: Job, task: Task, report: Callable[[TaskProgress], None]) -> Outcome | ShardstreamError:
+def attempt(job: Job | ShardstreamError, task: Task, report: Report) -> Outcome | ShardstreamError:
     """Run a task, with any failure as a value that survives the trip to another process."""
+    if isinstance(job, ShardstreamError):  # from `open_job`
+        return job
     try:
-        return Outcome.of(job.run(task, report))
+        receipt = job.run(task, report)
+        return Outcome(receipt.records, len(receipt.skipped), receipt.skipped[:3])
     except Exception as error:
         if own := own_error(error):
             return own

@@ -11,7 +11,7 @@ import bisect
 import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from shardstream.manifest import META_DIR
@@ -80,10 +80,8 @@ class BuildPlan:
                 pages.append(number)
                 held = 0
             held += len(pieces)
-        plan = cls(
-            id, after, settings, task_list.source, task_list.fingerprint, list(task_list.weights), task_list.keep_bytes
-        )
-        return replace(plan, pages=pages)
+        weights = list(task_list.weights)
+        return cls(id, after, settings, task_list.source, task_list.fingerprint, weights, task_list.keep_bytes, pages)
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> BuildPlan:
@@ -94,9 +92,6 @@ class BuildPlan:
 
     def page_path(self, page: int) -> str:
         return f"{self.id.folder}/pieces/{page:06d}.json"
-
-    def page_of(self, task: int) -> int:
-        return bisect.bisect_right(self.pages, task) - 1
 
 
 def plan_path(key: str, generation: int) -> str:
@@ -146,7 +141,7 @@ class PlanPages:
         self._tasks: list[list[list[Any]]] = []
 
     def pieces(self, task: int) -> list[list[Any]]:
-        page = self._plan.page_of(task)
+        page = bisect.bisect_right(self._plan.pages, task) - 1
         if page != self._page:
             path = self._plan.page_path(page)
             self._tasks = read_document(self._store, path, "plan", lambda stored: stored["tasks"], _advice(self._store))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from shardstream.building.plan import BuildId
@@ -42,7 +42,7 @@ class Receipt:
     shards: Sequence[Shard] = ()
     spills: Sequence[Spill] = ()
     findings: Any = None  # JSON: what the task learnt of the schema
-    skipped: Sequence[Skipped] = field(default_factory=list)
+    skipped: Sequence[Skipped] = ()
 
     @property
     def records(self) -> int:

@@ -5,12 +5,18 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from shardstream.building.commit import another_dataset, check_appendable, published_builds
+from shardstream.building.commit import (
+    another_dataset,
+    check_appendable,
+    last_published,
+    published_builds,
+    published_generation,
+)
 from shardstream.building.lease import planning_turn
 from shardstream.building.plan import (
     FIRST_KEY,
@@ -103,8 +109,8 @@ class BuildRequest:
         if manifest is None:
             return None
         if self.key != FIRST_KEY:
-            check_appendable(self.store, manifest, self.settings["format"])
-        id, entry = next(reversed(published_builds(manifest, self.key).items()), (None, {}))
+            check_appendable(self.store, manifest, self.key, self.settings["format"])
+        id, entry = last_published(manifest, self.key)
         changes = differences(entry.get("settings", {}), self.settings)
         if self.key == FIRST_KEY:
             if id is None or not id.generation:
@@ -146,7 +152,7 @@ class BuildRequest:
                     f"{lead} {len(repeated):,} of these inputs, such as {min(repeated)}. Nothing was added. Name only "
                     "the new inputs, or add --allow-repeats to append all of them again."
                 )
-            if taken and id == next(reversed(published_builds(manifest))):
+            if taken and id == last_published(manifest)[0]:
                 warnings.warn(
                     f"{lead} {min(taken).path}, which has changed since. All of it is added now, so any records that "
                     "it still holds from then will be there twice.",
@@ -155,7 +161,7 @@ class BuildRequest:
 
     def plan(self, manifest: Manifest | None) -> BuildPlan:
         """The stored plan to work on; in a dry run, the one that would be stored."""
-        after = max((id.generation for id in published_builds(manifest, self.key)), default=0)
+        after = published_generation(manifest, self.key)
         plan = newest_plan(self.store, self.key, after)
         if plan is not None and self._resumes(plan):
             return plan
@@ -164,9 +170,7 @@ class BuildRequest:
         id = BuildId.new(self.key, (plan.id.generation if plan else after) + 1)
         if self.dry_run:
             return self._new_plan(id, after, manifest)
-        turn: AbstractContextManager[bool] = nullcontext(True)
-        if self.one_of_many:
-            turn = planning_turn(self.store, id.key, id.generation, self.on_wait)
+        turn = planning_turn(self.store, id.key, id.generation, self.on_wait) if self.one_of_many else nullcontext(True)
         with turn as ours:
             if ours:
                 plan = publish_plan(self.store, self._new_plan(id, after, manifest), self.task_list)
@@ -181,9 +185,8 @@ class BuildRequest:
     def _new_plan(self, id: BuildId, after: int, manifest: Manifest | None) -> BuildPlan:
         if manifest and self.key != INDEX_KEY and not self.allow_repeats:
             self._check_all_new(manifest)
-        known = (
-            next((entry["classes"] for entry in manifest.history if entry.get("classes")), None) if manifest else None
-        )
+        history = manifest.history if manifest else ()
+        known = next((entry["classes"] for entry in history if entry.get("classes")), None)
         classes = self.task_list.source.get("classes")
         if known and classes and known[: len(classes)] != list(classes[: len(known)]):
             raise BuildError(

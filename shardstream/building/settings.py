@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from shardstream.building.inference import Converter, parse_schema
-from shardstream.columns.schema import Schema
+from shardstream.building.inference import parse_schema
 from shardstream.errors import UsageError
 from shardstream.formats import WriteOptions, get_format
 from shardstream.formats.traits import SHARD_FORMATS
@@ -17,40 +15,28 @@ from shardstream.runtime.arguments import parse_size
 DEFAULT_SHARD_SIZE = "256MB"
 
 
-@dataclass(frozen=True)
 class OutputSettings:
-    """How records become shards."""
+    """How records become shards: the arguments that `build` and ShardWriter share, checked."""
 
-    format: str
-    shard_bytes: int
-    compression: str | None
-    schema: Schema | None
-    raw_arrays: bool
-    text_index: bool
-
-    @classmethod
-    def checked(
-        cls,
+    def __init__(
+        self,
         format: str,
         shard_size: int | str,
         compression: str | None,
         schema: Any,
         raw_arrays: bool,
         text_index: bool,
-    ) -> OutputSettings:
+    ) -> None:
         if format not in SHARD_FORMATS:
             raise UsageError(f"{format!r} is not a format. Choose {' or '.join(SHARD_FORMATS)}.")
-        declared = None if schema is None else parse_schema(schema)
-        shard_bytes = parse_size(shard_size, "the shard size")
-        layout = cls(format, shard_bytes, compression, declared, bool(raw_arrays), bool(text_index))
-        get_format(format).check_options(layout.write_options(None))
-        return layout
+        self.format, self.compression = format, compression
+        self.schema = None if schema is None else parse_schema(schema)
+        self.shard_bytes = parse_size(shard_size, "the shard size")
+        self.raw_arrays, self.text_index = bool(raw_arrays), bool(text_index)
+        get_format(format).check_options(self.write_options(None))
 
     def write_options(self, expected_bytes: int | None) -> WriteOptions:
         return WriteOptions(self.compression, expected_bytes, self.text_index)
-
-    def converter(self) -> Converter:
-        return Converter(self.schema, raw_arrays=self.raw_arrays)
 
     def to_json(self) -> dict[str, Any]:
         return {

@@ -54,13 +54,13 @@ class ShardSink:
     """
 
     def __init__(
-        self, to: Destination, layout: OutputSettings, converter: Converter, *, keep_bytes: int = 0, scale: float = 1.0
+        self, to: Destination, output: OutputSettings, converter: Converter, *, keep_bytes: int = 0, scale: float = 1.0
     ) -> None:
         self.shards: list[Shard] = []
         self.spills: list[Spill] = []
-        self._to, self._layout, self._converter = to, layout, converter
+        self._to, self._output, self._converter = to, output, converter
         self._keep_bytes, self._scale = keep_bytes, scale
-        self._format = get_format(layout.format)
+        self._format = get_format(output.format)
         self._paths: list[str] = []
         self._held: list[pa.RecordBatch] = []
         self._spilling: bool | None = None  # not yet decided
@@ -119,7 +119,7 @@ class ShardSink:
 
         def encoded(records: int) -> int:
             sink = io.BytesIO()
-            writer = self._format.writer(cast(BinaryIO, sink), self._converter.schema, self._layout.write_options(None))
+            writer = self._format.writer(cast(BinaryIO, sink), self._converter.schema, self._output.write_options(None))
             writer.write(batch.slice(0, records))
             return writer.finish("trial").shard.bytes
 
@@ -135,7 +135,7 @@ class ShardSink:
             self._types = types
         start, record_bytes = 0, _size(batch) / len(batch)
         while start < len(batch):
-            step = self._layout.shard_bytes / 16 / min(max(self._ratio, 0.25), 64) / record_bytes
+            step = self._output.shard_bytes / 16 / min(max(self._ratio, 0.25), 64) / record_bytes
             part = batch.slice(start, max(1, min(int(step), len(batch))))
             writer = self._writer or self._open_shard()
             writer.write(part)
@@ -147,7 +147,7 @@ class ShardSink:
 
     def _target(self, size: float) -> float:
         """The size at which to end the open shard, so that it and those to come are alike."""
-        wanted = self._layout.shard_bytes
+        wanted = self._output.shard_bytes
         if self._expected is None:
             return wanted
         rest = size + max(self._expected - self._passed, 0) * (self._stored + size) / max(self._passed, 1)
@@ -155,10 +155,10 @@ class ShardSink:
         return rest / count if count > 1 else wanted * (1 + OVERSHOOT)
 
     def _open_shard(self) -> Writer:
-        self._path = self._to.shard_path(len(self.shards), self._layout.format)
+        self._path = self._to.shard_path(len(self.shards), self._output.format)
         self._paths.append(self._path)
         sink = self._file.enter_context(self._to.store.write(self._path))
-        options = self._layout.write_options((self._expected and round(self._expected * self._scale)) or None)
+        options = self._output.write_options((self._expected and round(self._expected * self._scale)) or None)
         self._writer = self._format.writer(sink, self._converter.schema, options)
         return self._writer
 

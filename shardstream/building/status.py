@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from shardstream.building.commit import newest_manifest, published_builds
+from shardstream.building.commit import newest_manifest, published_generation
 from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, BuildId, BuildPlan, newest_plan
 from shardstream.building.receipts import Failure, ReceiptStore, Skipped, task_name
 from shardstream.manifest import Manifest
@@ -38,11 +38,9 @@ def build_status(store: Store) -> list[BuildStatus]:
     names = (entry.path.removeprefix(f"{PLANS}/") for entry in store.list(PLANS))
     keys = sorted({name.partition("-")[0] for name in names if not name.startswith(".")})
     manifest = newest_manifest(store) if keys else None
-    plans = [
-        newest_plan(store, key, max((id.generation for id in published_builds(manifest, key)), default=0))
-        for key in keys
-        if not (manifest and key == FIRST_KEY)
-    ]
+    if manifest and FIRST_KEY in keys:
+        keys.remove(FIRST_KEY)  # once there is a dataset, no first build can finish
+    plans = [newest_plan(store, key, published_generation(manifest, key)) for key in keys]
     return [_status(store, plan) for plan in plans if plan]
 
 

@@ -9,11 +9,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import pyarrow as pa
-
 from shardstream.building.code import Code
 from shardstream.building.inference import Converter
-from shardstream.building.jobs import Packing, Task, TaskProgress
+from shardstream.building.jobs import Packing, Report, Task, TaskProgress
 from shardstream.building.plan import BuildPlan, PlanPages
 from shardstream.building.receipts import Receipt, ReceiptStore, new_attempt
 from shardstream.building.settings import OutputSettings
@@ -22,7 +20,7 @@ from shardstream.building.shuffling import ExternalShuffle, seeded
 from shardstream.building.sources.base import Piece, SourceReader
 from shardstream.building.sources.planning import open_source
 from shardstream.building.spills import read_spill
-from shardstream.building.transforms import Pipeline, set_up
+from shardstream.building.transforms import Emit, Pipeline, set_up
 from shardstream.columns.schema import Column
 from shardstream.errors import ShardstreamError, UsageError
 from shardstream.storage import Store
@@ -35,7 +33,7 @@ REPORT_SECONDS = 0.2
 class JobSettings:
     """What a worker needs besides the plan. Code and credentials come from the caller, and are never stored."""
 
-    layout: OutputSettings
+    output: OutputSettings
     transform: Code | None = None
     batched: bool = False
     seed: int | None = None  # None keeps the input's order
@@ -46,8 +44,8 @@ class JobSettings:
 
 
 class BuildJob:
-    def __init__(self, store: Store, plan: BuildPlan, recipe: JobSettings) -> None:
-        self._store, self._plan, self._recipe = store, plan, recipe
+    def __init__(self, store: Store, plan: BuildPlan, settings: JobSettings) -> None:
+        self._store, self._plan, self._settings = store, plan, settings
         self._pages = PlanPages(store, plan)
         self._total_weight = sum(plan.weights)
         self._transform: Callable[[Any], Any] | None = None
@@ -55,9 +53,9 @@ class BuildJob:
     def ship(self, *, other_machines: bool) -> Shipment:
         import cloudpickle
 
-        codes = [code for code in (self._recipe.transform, self._recipe.source_code) if code]
+        codes = [code for code in (self._settings.transform, self._settings.source_code) if code]
         sources = {name: source for code in codes for name, source in code.sources().items()}
-        job, transform = BuildJob(self._store, self._plan, self._recipe), self._recipe.transform
+        job, transform = BuildJob(self._store, self._plan, self._settings), self._settings.transform
         with transform.pickled_whole() if transform and other_machines else nullcontext():
             try:
                 return ship(job, cloudpickle.CloudPickler, sources if other_machines else None)
@@ -74,25 +72,25 @@ class BuildJob:
 
     @cached_property
     def _source(self) -> SourceReader:
-        spec, recipe = dict(self._plan.source), self._recipe
-        if recipe.source_code:
-            spec["code"] = recipe.source_code.target
-        return open_source(spec, recipe.storage_options, held=recipe.source_object)
+        spec, settings = dict(self._plan.source), self._settings
+        if settings.source_code:
+            spec["code"] = settings.source_code.target
+        return open_source(spec, settings.storage_options, held=settings.source_object)
 
     def close(self) -> None:
         if "_source" in vars(self):
             vars(self).pop("_source").close()
 
-    def run(self, task: Task, report: Callable[[TaskProgress], None]) -> Receipt:
-        layout, to = self._recipe.layout, Destination(self._store, self._plan.id, task.number, new_attempt())
+    def run(self, task: Task, report: Report) -> Receipt:
+        output, to = self._settings.output, Destination(self._store, self._plan.id, task.number, new_attempt())
         if task.packing:
-            converter = Converter(task.packing.schema, raw_arrays=layout.raw_arrays)
-            sink = ShardSink(to, layout, converter, scale=task.packing.scale)
+            converter = Converter(task.packing.schema, raw_arrays=output.raw_arrays)
+            sink = ShardSink(to, output, converter, scale=task.packing.scale)
         else:
-            if exact := self._plan.source.get("output_schema"):
-                layout = replace(layout, schema=tuple(map(Column.from_json, exact)))
-            converter, scale = layout.converter(), self._total_weight / task.weight
-            sink = ShardSink(to, layout, converter, keep_bytes=self._plan.keep_bytes, scale=scale)
+            exact = tuple(map(Column.from_json, self._plan.source.get("output_schema", ())))
+            converter = Converter(exact or output.schema, raw_arrays=output.raw_arrays)
+            scale = self._total_weight / task.weight
+            sink = ShardSink(to, output, converter, keep_bytes=self._plan.keep_bytes, scale=scale)
         receipt = Receipt(task.name, to.attempt, sink.shards, sink.spills)
         try:
             with self._ordering(task, sink, converter) as emit:
@@ -114,25 +112,18 @@ class BuildJob:
         return winner
 
     @contextmanager
-    def _ordering(
-        self, task: Task, sink: ShardSink, converter: Converter
-    ) -> Iterator[Callable[[pa.RecordBatch, float], None]]:
-        if self._recipe.seed is None:
+    def _ordering(self, task: Task, sink: ShardSink, converter: Converter) -> Iterator[Emit]:
+        """Yields what to call with the task's batches: the sink itself, or a shuffle in front of it."""
+        if self._settings.seed is None:
             yield sink.write
             return
-        random = seeded(self._recipe.seed, "pack" if task.packing else "task", task.number)
-        with closing(ExternalShuffle(sink.write, converter.conform, random)) as mixer:
-            yield mixer.write
-            mixer.finish()
+        random = seeded(self._settings.seed, "pack" if task.packing else "task", task.number)
+        with closing(ExternalShuffle(sink.write, converter.conform, random)) as shuffle:
+            yield shuffle.write
+            shuffle.finish()
 
-    def _read(
-        self,
-        task: Task,
-        converter: Converter,
-        emit: Callable[[pa.RecordBatch, float], None],
-        report: Callable[[TaskProgress], None],
-    ) -> Pipeline:
-        recipe, due = self._recipe, time.monotonic() + REPORT_SECONDS
+    def _read(self, task: Task, converter: Converter, emit: Emit, report: Report) -> Pipeline:
+        settings, due = self._settings, time.monotonic() + REPORT_SECONDS
 
         def tick(share: float) -> None:
             nonlocal due
@@ -140,9 +131,9 @@ class BuildJob:
                 due = now + REPORT_SECONDS
                 report(TaskProgress(share, pipeline.records))
 
-        if recipe.transform and self._transform is None:
-            self._transform = set_up(recipe.transform)
-        pipeline = Pipeline(self._transform, recipe.batched, converter, recipe.max_errors, emit, tick)
+        if settings.transform and self._transform is None:
+            self._transform = set_up(settings.transform)
+        pipeline = Pipeline(self._transform, settings.batched, converter, settings.max_errors, emit, tick)
         pieces, done = [Piece(*piece) for piece in self._pages.pieces(task.number)], 0.0
         for batch in self._source.read(pieces, pipeline.skip):
             done += batch.weight
@@ -151,13 +142,7 @@ class BuildJob:
         pipeline.finish()
         return pipeline
 
-    def _pack(
-        self,
-        packing: Packing,
-        converter: Converter,
-        emit: Callable[[pa.RecordBatch, float], None],
-        report: Callable[[TaskProgress], None],
-    ) -> None:
+    def _pack(self, packing: Packing, converter: Converter, emit: Emit, report: Report) -> None:
         total, done, records = sum(spill.bytes for spill in packing.spills), 0.0, 0
         for spill in packing.spills:
             batches = read_spill(self._store, spill)

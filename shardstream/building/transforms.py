@@ -6,23 +6,21 @@ import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pyarrow as pa
 
 from shardstream.building.code import Code
-from shardstream.building.inference import Converter, RecordError
+from shardstream.building.inference import Converter, Place, RecordError
 from shardstream.building.inference.values import to_arrow
 from shardstream.building.receipts import MAX_REASON_CHARS, Skipped
 from shardstream.building.records import RecordBuffer, arrow_batches, copy_batch, is_frame
+from shardstream.building.sources.base import SourceBatch
 from shardstream.columns.errors import ConversionError, brief
 from shardstream.errors import BuildError, DataError, SchemaError, ShardstreamError, TransformError
 from shardstream.workers.usercode import describe_failure
 
-if TYPE_CHECKING:
-    from shardstream.building.sources.base import SourceBatch
-
-Place = Callable[[int], str]
+Emit = Callable[[pa.RecordBatch, float], None]  # takes a batch, and the share of the task's input that has been read
 _SINGLE = (Mapping, str, bytes, pa.RecordBatch, pa.Table)
 
 
@@ -63,7 +61,7 @@ class Pipeline:
         batched: bool,
         converter: Converter,
         max_errors: int,
-        emit: Callable[[pa.RecordBatch, float], None],
+        emit: Emit,
         tick: Callable[[float], None],
     ) -> None:
         self.skipped: list[Skipped] = []

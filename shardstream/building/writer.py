@@ -11,15 +11,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.commit import (
-    another_dataset,
-    check_appendable,
-    clean_up,
-    newest_manifest,
-    no_records,
-    publish_records,
-)
+from shardstream.building.commit import check_appendable, clean_up, newest_manifest, no_records, publish_records
 from shardstream.building.driver import BuildResult
+from shardstream.building.inference import Converter
 from shardstream.building.plan import FIRST_KEY, BuildId, newest_plan
 from shardstream.building.receipts import ReceiptStore, new_attempt
 from shardstream.building.records import BATCH_BYTES, RecordBuffer, arrow_batches, copy_batch
@@ -53,11 +47,11 @@ class ShardWriter:
     ) -> None:
         self.result: BuildResult | None = None
         self._store = Store(out, storage_options)
-        self._layout = OutputSettings.checked(format, shard_size, compression, schema, raw_arrays, text_index)
+        self._output = OutputSettings(format, shard_size, compression, schema, raw_arrays, text_index)
         self._id = BuildId.new(secrets.token_hex(6) if append else FIRST_KEY, 0)
-        self._marker = self._id.folder  # shows whose the shards are, should this process be killed
-        self._converter = self._layout.converter()
-        self._sink = ShardSink(Destination(self._store, self._id, 0, new_attempt()), self._layout, self._converter)
+        self._marker = self._id.folder  # an empty file that shows whose the shards are, should this process be killed
+        self._converter = Converter(self._output.schema, raw_arrays=self._output.raw_arrays)
+        self._sink = ShardSink(Destination(self._store, self._id, 0, new_attempt()), self._output, self._converter)
         self._buffer = RecordBuffer()
         self._count = 0  # records converted
         self._state = "new"
@@ -69,9 +63,7 @@ class ShardWriter:
         store = self._store
         check_writable(store)
         if manifest := newest_manifest(store):
-            if self._id.key == FIRST_KEY:
-                raise another_dataset(store, manifest)
-            check_appendable(store, manifest, self._layout.format)
+            check_appendable(store, manifest, self._id.key, self._output.format)
         elif (plan := newest_plan(store, FIRST_KEY, 0)) and ReceiptStore(store, plan.id).holds_records():
             raise BuildError(f"{store.url} holds an unfinished build. Finish it, delete it, or choose another folder.")
         else:
@@ -138,10 +130,10 @@ class ShardWriter:
         except BaseException:
             self._discard()
             raise
-        states, settings = [self._converter.state()], {"source": "ShardWriter", **self._layout.to_json()}
+        states, settings = [self._converter.state()], {"source": "ShardWriter", **self._output.to_json()}
         try:
             manifest = publish_records(
-                self._store, self._id, 0, self._layout.format, states, self._sink.shards, settings=settings
+                self._store, self._id, 0, self._output.format, states, self._sink.shards, settings=settings
             )
         except (BuildError, SchemaError):  # a refusal; after any other error the manifest may exist
             self._discard()

@@ -6,13 +6,20 @@ import os
 import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from shardstream.building.commit import Content, clean_up, newest_manifest, publish, published_builds
+from shardstream.building.commit import (
+    clean_up,
+    last_published,
+    made_by_index,
+    newest_manifest,
+    publish,
+    published_generation,
+)
 from shardstream.building.driver import BuildResult, Driver, Progress
 from shardstream.building.engines import Placement
-from shardstream.building.jobs import Task, TaskProgress
+from shardstream.building.jobs import Report, Task, TaskProgress
 from shardstream.building.plan import INDEX_KEY, WORK, BuildId, BuildPlan, PlanPages, TaskList
 from shardstream.building.receipts import Receipt, ReceiptStore, new_attempt
 from shardstream.building.resuming import BuildRequest, check_no_foreign_files, check_writable
@@ -77,7 +84,7 @@ class _IndexRun:
     @property
     def built(self) -> bool:
         """Whether shardstream wrote these shards. Their list and schema then stand, and only indexes are made."""
-        return self.base is not None and not (self.base.history and self.base.history[0].get("kind") == "index")
+        return self.base is not None and not made_by_index(self.base)
 
     def check_home(self) -> None:
         home, base = self.home, self.base
@@ -124,19 +131,14 @@ class _IndexRun:
     def save_listing(self) -> BuildResult:
         """Listing is all the work, so there are no tasks."""
         described = describe_files(*expand_lazily(self.source, self.options))
-        shards = [description.shard for description in described]
-        if (
-            self.base
-            and self.base.fingerprint == Manifest.of(LOOSE.name, SCHEMA, shards).fingerprint
-            and not self.broken
-        ):
+        listing = Manifest.of(LOOSE.name, SCHEMA, [description.shard for description in described], root=self.root)
+        if self.base and self.base.fingerprint == listing.fingerprint and not self.broken:
             return BuildResult.of(self.home, "unchanged", self.base, None)
         self.home.map(lambda description: _store_files(self.home, description), described)
-        after = max((id.generation for id in published_builds(self.base, INDEX_KEY)), default=0)
+        after = published_generation(self.base, INDEX_KEY)
         id, settings = BuildId.new(INDEX_KEY, after + 1), {"source": name_source(self.source), "files": True}
-        facts = {"records": sum(shard.records for shard in shards), "shards": len(shards), "settings": settings}
-        content: Content = (LOOSE.name, SCHEMA, shards, self.root)
-        manifest = publish(self.home, id, after, lambda _: content, kind="index", **facts)
+        facts = {"records": listing.records, "shards": len(described), "settings": settings}
+        manifest = publish(self.home, id, after, lambda _: listing, kind="index", **facts)
         return BuildResult.of(self.home, "published", manifest, id)
 
     def index_shards(self, placement: Placement, progress: Callable[[Progress], None]) -> BuildResult:
@@ -144,22 +146,17 @@ class _IndexRun:
         request = BuildRequest(self.home, INDEX_KEY, settings, self._task_list, one_of_many=placement.share[1] > 1)
         progress(Progress("planning"))
         if self.base and not self.broken:
-            id, entry = next(reversed(published_builds(self.base, INDEX_KEY).items()), (None, {}))
+            id, entry = last_published(self.base, INDEX_KEY)
             enough = not self.text_index or entry.get("settings", {}).get("text_index")
             if enough and (self.built or entry.get("input") == request.task_list.fingerprint):
                 if id:
                     clean_up(self.home, id, self.base)
                 return BuildResult.of(self.home, "unchanged", self.base, id)
         plan = request.plan(self.base)
-        engine = placement.start(
-            IndexJob(self.data, self.home, plan), plain=True, light=sum(plan.weights) < LIGHT_BYTES
-        )
+        job = IndexJob(self.data, self.home, plan)
+        engine = placement.start(job, plain=True, light=sum(plan.weights) < LIGHT_BYTES)
         driver = Driver(self.home, plan, engine, placement.share, progress)
-        manifest = driver.finish("indexing", lambda receipts: self._commit(plan, receipts))
-        if manifest is None:
-            return BuildResult.unfinished(self.home, plan)
-        clean_up(self.home, plan.id, manifest)
-        return BuildResult.of(self.home, "published", manifest, plan.id)
+        return driver.finish("indexing", partial(self._commit, plan))
 
     def _task_list(self) -> TaskList:
         if self.base and self.built:
@@ -184,10 +181,10 @@ class _IndexRun:
         ]
         shards = [description.shard for description in described]
 
-        def content(base: Manifest | None) -> Content:
+        def content(base: Manifest | None) -> Manifest:
             if base and self.built:
-                return format, base.schema, self._mended(base, shards), None
-            return format, get_format(format).merge(described), shards, self.root
+                return Manifest.of(format, base.schema, self._mended(base, shards))
+            return Manifest.of(format, get_format(format).merge(described), shards, root=self.root)
 
         facts = {"settings": plan.settings, "input": plan.fingerprint, "tasks": len(receipts), "shards": len(shards)}
         records = sum(shard.records for shard in shards)
@@ -222,7 +219,7 @@ class IndexJob:
     def close(self) -> None:
         """Nothing is held between tasks."""
 
-    def run(self, task: Task, report: Callable[[TaskProgress], None]) -> Receipt:
+    def run(self, task: Task, report: Report) -> Receipt:
         format, text_index = get_format(self._plan.source["format"]), bool(self._plan.settings.get("text_index"))
         shards, findings, done, records = [], [], 0, 0
         for entry in (Entry(*piece) for piece in self._pages.pieces(task.number)):
@@ -235,6 +232,5 @@ class IndexJob:
             findings.append(description.findings)
             done, records = done + entry.size + FILE_WEIGHT, records + description.shard.records
             report(TaskProgress(done / task.weight, records))
-        return ReceiptStore(self._home, self._plan.id).submit(
-            Receipt(task.name, new_attempt(), shards, findings=findings)
-        )
+        receipt = Receipt(task.name, new_attempt(), shards, findings=findings)
+        return ReceiptStore(self._home, self._plan.id).submit(receipt)

@@ -20,7 +20,7 @@ from functools import partial
 from multiprocessing.connection import wait
 
 from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Task, TaskProgress, attempt, open_job
-from shardstream.errors import BuildError, ShardstreamError
+from shardstream.errors import BuildError
 from shardstream.workers.messages import Channel
 from shardstream.workers.processes import Worker, listen, stop_workers, usable_cpus
 
@@ -120,7 +120,7 @@ def _serve(end: socket.socket) -> None:
             job = open_job(inbox.get().open())
             while True:
                 task = inbox.get().open()
-                channel.send(job if isinstance(job, ShardstreamError) else attempt(job, task, channel.send))
+                channel.send(attempt(job, task, channel.send))
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, signal.SIG_IGN)

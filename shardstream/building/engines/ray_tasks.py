@@ -30,7 +30,7 @@ def _run_remotely(run: str, shipment: Shipment, task: Task) -> tuple[Outcome | S
     if _loaded is None or _loaded[0] != run:
         _loaded = run, open_job(shipment)
     job, started = _loaded[1], time.monotonic()
-    return job if isinstance(job, ShardstreamError) else attempt(job, task, lambda _: None), time.monotonic() - started
+    return attempt(job, task, lambda _: None), time.monotonic() - started
 
 
 class RayTasks:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain
 from typing import Any
 
@@ -24,13 +24,13 @@ from shardstream.columns.errors import ConversionError, brief
 from shardstream.columns.schema import Column, Schema, arrow_schema
 from shardstream.errors import DamagedError, SchemaError
 
-__all__ = ["MAX_COLUMNS", "OTHERS", "Converter", "RecordError", "parse_schema", "reconcile"]
+__all__ = ["MAX_COLUMNS", "OTHERS", "Converter", "Place", "RecordError", "parse_schema", "reconcile"]
 
 MAX_COLUMNS = 2**16
 
-Place = Callable[[int], str]
-# Gives the columns of the first so many rows, each as a name and a function that makes its array.
-_Columns = Callable[[int], Iterable[tuple[Any, Callable[[], pa.Array]]]]
+Place = Callable[[int], str]  # names the input that a row came from, for messages
+# For each column's name, a function that makes its array, so that the names are checked before any value.
+_Columns = dict[Any, Callable[[], pa.Array]]
 
 
 class RecordError(SchemaError):
@@ -59,21 +59,12 @@ class Converter:
         return self._seen.to_json()
 
     def from_records(self, records: Sequence[Any], place: Place) -> pa.RecordBatch:
-        """Raises RecordError. `place` names the input that a row came from."""
-        return self._convert(len(records), lambda count: self._record_columns(records[:count]), place)
+        """Dicts of columns as one batch. Raises RecordError."""
+        return self._convert(records, self._record_columns, place)
 
     def from_arrow(self, batch: pa.RecordBatch, place: Place) -> pa.RecordBatch:
         """Raises RecordError. Columns that already have their stored type are not copied."""
-
-        def columns(count: int) -> Iterable[tuple[Any, Callable[[], pa.Array]]]:
-            names = batch.schema.names
-            if len(set(names)) < len(names):
-                twice = next(name for name in names if names.count(name) > 1)
-                raise ConversionError(f"two columns are named {twice!r}. Rename one in a batch transform.")
-            arrays = (batch if count == len(batch) else batch.slice(0, count)).columns
-            return [(name, lambda array=array: plain(array)) for name, array in zip(names, arrays, strict=True)]  # type: ignore[misc]
-
-        return self._convert(len(batch), columns, place)
+        return self._convert(batch, _arrow_columns, place)
 
     def conform(self, batch: pa.RecordBatch) -> pa.RecordBatch:
         """An earlier result, widened to the schema as it is now."""
@@ -81,7 +72,7 @@ class Converter:
             return batch
         return _assemble(dict(zip(batch.schema.names, batch.columns, strict=True)), len(batch), self._arrow)
 
-    def _record_columns(self, records: Sequence[Any]) -> Iterable[tuple[Any, Callable[[], pa.Array]]]:
+    def _record_columns(self, records: Sequence[Any]) -> _Columns:
         if not all(issubclass(cls, Mapping) for cls in set(map(type, records))):
             wrong = next(record for record in records if not isinstance(record, Mapping))
             raise ConversionError(
@@ -93,22 +84,22 @@ class Converter:
             hint = self._declared[name].arrow if name in self._declared else None
             return to_arrow([record.get(name) for record in records], hint)
 
-        return [(name, lambda name=name: column(name)) for name in dict.fromkeys(chain.from_iterable(records))]  # type: ignore[misc]
+        return {name: partial(column, name) for name in dict.fromkeys(chain.from_iterable(records))}
 
-    def _convert(self, rows: int, columns: _Columns, place: Place) -> pa.RecordBatch:
-        if not rows:
+    def _convert(self, rows: Any, columns: Callable[[Any], _Columns], place: Place) -> pa.RecordBatch:
+        if not len(rows):
             return pa.RecordBatch.from_pylist([], arrow_schema(self.schema))
         try:
-            arrays, seen = self._attempt(rows, columns)
-        except ConversionError as mismatch:
-            row, cause = self._first_failure(rows, columns, mismatch)
+            arrays, seen = self._attempt(len(rows), columns(rows))
+        except ConversionError as failure:
+            row, cause = self._first_failure(rows, columns, failure)
             error = RecordError(f"{place(row)}: {cause}")
             error.row, error.reason = row, str(cause)
             raise error from None
         arrow = self._arrow
         if seen.schema != self._seen.schema:
             arrow, seen = arrow_schema(seen.schema or ()), self._with_origins(seen, arrays, place)
-        batch = _assemble(arrays, rows, arrow)
+        batch = _assemble(arrays, len(rows), arrow)
         self._seen, self._arrow = seen, arrow
         return batch
 
@@ -119,19 +110,20 @@ class Converter:
                 origins[name] = placed(array.is_valid().index(True).as_py() if array.null_count else 0)
         return replace(seen, origins=origins)
 
-    def _first_failure(self, rows: int, columns: _Columns, mismatch: ConversionError) -> tuple[int, ConversionError]:
-        good, bad = 0, rows
+    def _first_failure(
+        self, rows: Any, columns: Callable[[Any], _Columns], error: ConversionError
+    ) -> tuple[int, ConversionError]:
+        good, bad = 0, len(rows)
         while bad - good > 1:
             count = min(2 * good + 1, (good + bad) // 2)  # an early bad record is found at the cost of its position
             try:
-                self._attempt(count, columns)
+                self._attempt(count, columns(rows[:count]))
                 good = count
             except ConversionError as found:
-                bad, mismatch = count, found
-        return good, mismatch
+                bad, error = count, found
+        return good, error
 
-    def _attempt(self, rows: int, columns: _Columns) -> tuple[dict[str, pa.Array], TypeSummary]:
-        makers = dict(columns(rows))
+    def _attempt(self, rows: int, makers: _Columns) -> tuple[dict[str, pa.Array], TypeSummary]:
         self._check_names(makers)
         names = self._declared if self._closed else {**makers, **self._declared}
         arrays, found = {}, []
@@ -141,8 +133,8 @@ class Converter:
                 declared = self._declared.get(name)
                 arrays[name] = array if declared is None else enforce(array, declared)
                 found.append(declared or self._encoded(infer_column(name, array)))
-            except (ConversionError, SchemaError) as mismatch:
-                raise ConversionError(f"column {name!r} {mismatch}") from mismatch
+            except (ConversionError, SchemaError) as error:
+                raise ConversionError(f"column {name!r} {error}") from error
         return arrays, join(self._seen, _summarise(tuple(found), arrays))
 
     def _check_names(self, names: Mapping[Any, Any]) -> None:
@@ -167,6 +159,14 @@ class Converter:
     def _encoded(self, column: Column) -> Column:
         raw = self._raw_arrays and column.shape and column.numpy is not None
         return replace(column, encoding="raw") if raw else column
+
+
+def _arrow_columns(batch: pa.RecordBatch) -> _Columns:
+    names = batch.schema.names
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        raise ConversionError(f"two columns are named {twice!r}. Rename one in a batch transform.")
+    return {name: partial(plain, array) for name, array in zip(names, batch.columns, strict=True)}
 
 
 def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> TypeSummary:
@@ -196,13 +196,11 @@ def reconcile(states: Iterable[Mapping[str, Any] | Schema], existing: Schema | N
     joined = TypeSummary.of_dataset(existing or ())
     for state in states:
         try:
-            summary = (
-                TypeSummary.from_json(state) if isinstance(state, Mapping) else TypeSummary.of_dataset(tuple(state))
-            )
+            seen = TypeSummary.from_json(state) if isinstance(state, Mapping) else TypeSummary.of_dataset(tuple(state))
         except (KeyError, TypeError, ValueError) as error:
             raise DamagedError(f"a task's receipt is malformed ({error}). Build into a fresh folder.") from error
         try:
-            joined = join(joined, summary)
-        except ConversionError as mismatch:
-            raise SchemaError(str(mismatch)) from None
+            joined = join(joined, seen)
+        except ConversionError as error:
+            raise SchemaError(str(error)) from None
     return joined.schema or ()
