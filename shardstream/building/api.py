@@ -77,12 +77,12 @@ def build(
         seed=whole_number("--seed", seed) if shuffle else None,
         max_errors=whole_number("--max-errors", max_errors),
         source_code=given.code,
-        source_object=given.held,
+        source_object=given.source_object,
         storage_options=given.worker_options,
     )
-    _warn_of_slips(store, format, seed if not shuffle else 0)
+    _warn_of_likely_mistakes(store, format, seed if not shuffle else 0)
     task_bytes = None if task_size is None else parse_size(task_size, "the task size")
-    sizing = Sizing(output.shard_bytes, task_bytes, not (job.transform or given.computed), bool(shuffle))
+    sizing = Sizing(output.shard_bytes, task_bytes, not (job.transform or given.runs_code), bool(shuffle))
     report = progress or (lambda _: None)
 
     def list_source() -> TaskList:
@@ -98,7 +98,7 @@ def build(
         list_source,
         restart=restart,
         allow_repeats=allow_repeats,
-        one_of_many=placement.share[1] > 1,
+        in_array_job=placement.share[1] > 1,
         dry_run=dry_run,
         on_wait=partial(report, Progress("waiting for the plan")),
     )
@@ -123,7 +123,7 @@ def build(
     return driver.finish("building", partial(commit_build, driver))
 
 
-def _warn_of_slips(out: Store, format: str, unused_seed: int) -> None:
+def _warn_of_likely_mistakes(out: Store, format: str, unused_seed: int) -> None:
     if unused_seed:
         warnings.warn("--seed does nothing without --shuffle: the records keep the input's order.", stacklevel=3)
     named = SHARD_FORMATS.get(out.url.lower().rpartition(".")[2])

@@ -1,4 +1,4 @@
-"""The user's code as a value: a name and a digest for the plan, and the files that go with it."""
+"""Identify the user's code, so that a rerun can tell whether it changed, and gather its files for other machines."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ _CONSTANTS = (str, bytes, int, float, complex, type(None), os.PathLike)
 
 @dataclass(frozen=True)
 class Code:
-    """A spec such as `file.py:name`, or a callable."""
+    """A transform or source that the user wrote. `target` is a callable, or a spec such as `file.py:name`."""
 
     target: Any
     name: str  # the same on every machine, so without a folder
     digest: str
-    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the spec's file and its neighbours
+    files: Mapping[str, bytes] = field(default_factory=dict, repr=False)  # the spec's file and its local imports
     root: Path = Path()  # the folder that the names of `files` are relative to
 
     @classmethod
@@ -45,7 +45,7 @@ class Code:
             raise UsageError(f"a transform is a function, a class or 'file.py:name', not a {type(target).__name__}.")
         inner = _unwrapped(target)
         name = getattr(inner, "__qualname__", type(inner).__qualname__)
-        return cls(target, name, digest(repr(_traits(target, _module_name(inner), 0)).encode()))
+        return cls(target, name, digest(repr(_digest_input(target, _module_name(inner), 0)).encode()))
 
     @classmethod
     def _of_spec(cls, spec: str) -> Code:
@@ -56,7 +56,7 @@ class Code:
         is_file = where.endswith(".py")
         # The folder that imports are found from: a file's own, or the one above a module's top package.
         root = path.parent if is_file else path.parents[where.count(".") + (path.name == "__init__.py")]
-        files = _with_neighbours(path, root) if is_file or not is_installed(path) else {}
+        files = _with_local_imports(path, root) if is_file or not is_installed(path) else {}
         text = path.read_bytes()
         if not _may_define(text, name.partition(".")[0]):
             usercode.load(spec)  # for its error, before anything is written
@@ -80,7 +80,7 @@ class Code:
         return found
 
     @contextmanager
-    def pickled_whole(self) -> Iterator[None]:
+    def pickled_by_value(self) -> Iterator[None]:
         """While this is open, cloudpickle copies a callable of the user's own module instead of naming it."""
         import cloudpickle
 
@@ -97,6 +97,7 @@ class Code:
 
 
 def _may_define(text: bytes, name: str) -> bool:
+    """False if the source text surely cannot give `name`. It is not run."""
     try:
         ast.parse(text)
     except (SyntaxError, ValueError):
@@ -104,7 +105,7 @@ def _may_define(text: bytes, name: str) -> bool:
     return re.search(rb"import\s+\*|__getattr__|(?<!\w)%s(?!\w)" % re.escape(name.encode()), text) is not None
 
 
-def _with_neighbours(path: Path, root: Path) -> dict[str, bytes]:
+def _with_local_imports(path: Path, root: Path) -> dict[str, bytes]:
     """The file, and those under `root` that it imports, directly or not."""
     files: dict[str, bytes] = {}
     waiting = [path]
@@ -141,16 +142,15 @@ def _module_name(target: Any) -> str:
     return getattr(target, "__module__", None) or type(target).__module__
 
 
-def _traits(value: Any, module: str, depth: int, *, given: bool = True) -> Any:
+def _digest_input(value: Any, module: str, depth: int, *, given: bool = True) -> Any:
     """What a callable's behaviour visibly depends on: its code, its own module's helpers, and constants.
 
     Mutable containers count only where they are `given`, as arguments or an object's public attributes:
-    elsewhere they are usually state, which would
-    make the same callable look changed after it has run.
+    elsewhere they are usually state, which would make the same callable look changed after it has run.
     """
 
     def within(inner: Any, given: bool = False) -> Any:
-        return _traits(inner, module, depth + 1, given=given)
+        return _digest_input(inner, module, depth + 1, given=given)
 
     if isinstance(value, _CONSTANTS):
         return repr(value)
@@ -169,7 +169,7 @@ def _traits(value: Any, module: str, depth: int, *, given: bool = True) -> Any:
     if isinstance(value, staticmethod | classmethod):
         return within(value.__func__)
     if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, [_traits(item, module, depth) for item in value.co_consts]]
+        return [value.co_code, value.co_names, [_digest_input(item, module, depth) for item in value.co_consts]]
     if isinstance(value, FunctionType | type) and value.__module__ != module:
         return value.__qualname__
     if isinstance(value, FunctionType):

@@ -41,7 +41,7 @@ def newest_manifest(store: Store) -> Manifest | None:
 
 
 def published_builds(manifest: Manifest | None, key: str | None = None) -> dict[BuildId, Mapping[str, Any]]:
-    """The history entries of one key, or of all, oldest first."""
+    """The builds in the manifest's history, with their entries, oldest first: those of one key, or all."""
     entries = [entry for entry in manifest.history if isinstance(entry, dict)] if manifest else []
     return {id: entry for entry in entries if (id := BuildId.parse(entry.get("build"))) and key in (None, id.key)}
 
@@ -175,29 +175,31 @@ def clean_up(store: Store, id: BuildId, manifest: Manifest) -> None:
 
 
 def _leftovers(store: Store, id: BuildId, manifest: Manifest) -> tuple[list[str], list[str]]:
-    """Stray shards, and then the working files that show whose those are."""
+    """Unused shards, and then working files. Those show which build left the shards, so they are deleted last."""
     published = set(published_builds(manifest, id.key))
     used = {found[0] for entry in manifest.entries if (found := SHARD_NAME.search(entry["path"]))}
 
-    def settled(key: str, generation: int) -> bool:
+    def is_over(key: str, generation: int) -> bool:
         return key == id.key and (key == FIRST_KEY or generation <= id.generation)
 
-    strays, scraps = [], []
+    strays, work_files = [], []
     for path, *_ in store.list(META_DIR if id.key == INDEX_KEY else ""):
         final = unfinished_name(path)
         if path.startswith(f"{WORK}/"):
             name, _, rest = (final or path).removeprefix(f"{WORK}/").partition("/")
             owner = BuildId.parse(name)
             kept = owner in published and rest.startswith(("receipts/", "pieces/")) and not final
-            if owner and settled(owner.key, owner.generation) and not kept:
-                scraps.append(path)
+            if owner and is_over(owner.key, owner.generation) and not kept:
+                work_files.append(path)
         elif found := SHARD_NAME.search(path):
-            if settled(found["key"], int(found["generation"])) and (final or found[0] not in used):
+            if is_over(found["key"], int(found["generation"])) and (final or found[0] not in used):
                 strays.append(path)
-        elif final and (final.startswith(f"{PLANS}/{id.key}-{id.generation}.") or _is_taken(final, manifest)):
-            scraps.append(path)
-    return strays, scraps
+        elif final and (
+            final.startswith(f"{PLANS}/{id.key}-{id.generation}.") or _is_published_manifest(final, manifest)
+        ):
+            work_files.append(path)
+    return strays, work_files
 
 
-def _is_taken(path: str, manifest: Manifest) -> bool:
+def _is_published_manifest(path: str, manifest: Manifest) -> bool:
     return manifest_path(1) <= path <= manifest_path(manifest.version)

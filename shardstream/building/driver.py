@@ -31,7 +31,10 @@ class Progress(NamedTuple):
 
 @dataclass(frozen=True)
 class BuildResult:
-    """`records`, `bytes` and `shards` describe the newest version, and are 0 until the build is published."""
+    """What a build, an index run or a ShardWriter did.
+
+    `records`, `bytes` and `shards` describe the newest version, and are 0 until the build is published.
+    """
 
     url: str
     state: str  # "published", "unchanged" (it was already), "unfinished" (other machines have tasks) or "dry run"
@@ -72,7 +75,7 @@ def planned_tasks(plan: BuildPlan) -> list[Task]:
 
 @dataclass
 class Driver:
-    """`share` is (index, count) on a machine of an array job, and (0, 1) anywhere else."""
+    """Runs a plan's tasks on an engine. `share` is (index, count) on a machine of an array job, or else (0, 1)."""
 
     store: Store
     plan: BuildPlan
@@ -121,22 +124,26 @@ class Driver:
 
 
 class _ProgressCounter:
+    """Adds an engine's events up into Progress. It stops the run at a failed task, or at too many skipped inputs."""
+
     def __init__(self, driver: Driver, stage: str, tasks: Sequence[Task], done: set[str]) -> None:
         finished = [task.weight for task in tasks if task.name in done]
         self._driver = driver
-        self._settled = Progress(stage, sum(finished), sum(task.weight for task in tasks), 0, len(finished), len(tasks))
+        self._finished = Progress(
+            stage, sum(finished), sum(task.weight for task in tasks), 0, len(finished), len(tasks)
+        )
         self._running: dict[str, tuple[float, int]] = {}
         self._skipped = 0
         self._examples: list[Skipped] = []
-        driver.progress(self._settled)
+        driver.progress(self._finished)
 
     def on_event(self, task: Task, event: Event) -> None:
-        driver, now = self._driver, self._settled
+        driver, now = self._driver, self._finished
         if isinstance(event, TaskProgress):
             self._running[task.name] = (event.share * task.weight, event.records)
         elif isinstance(event, Outcome):
             self._running.pop(task.name, None)
-            now = self._settled = now._replace(
+            now = self._finished = now._replace(
                 done=now.done + task.weight, records=now.records + event.records, tasks_done=now.tasks_done + 1
             )
             self._skipped += event.skipped

@@ -46,14 +46,14 @@ def commit_build(driver: Driver, receipts: Sequence[Receipt]) -> Manifest:
     return publish_records(store, plan.id, plan.after, plan.settings["format"], states, shards, **facts)
 
 
-def _check_present(driver: Driver, receipts: Sequence[Receipt], spills: set[str]) -> None:
-    """Someone may have tidied up a failed build's files. Their tasks then count as not done."""
+def _check_present(driver: Driver, receipts: Sequence[Receipt], unpacked: set[str]) -> None:
+    """Raise if files of finished tasks are gone, and delete those tasks' receipts so that a rerun does them again."""
     store, id = driver.store, driver.plan.id
     sizes = {path: size for path, size, _ in store.walk()}
     lost: dict[str, str] = {}
     for receipt in receipts:
         needed = [(shard.path, shard.bytes) for shard in receipt.shards]
-        needed += [(spill.path, spill.bytes) for spill in receipt.spills if spill.path in spills]
+        needed += [(spill.path, spill.bytes) for spill in receipt.spills if spill.path in unpacked]
         absent = [path for path, size in needed if sizes.get(path) != size]
         absent += [shard.index_path for shard in receipt.shards if shard.index and shard.index_path not in sizes]
         if absent:

@@ -1,4 +1,4 @@
-"""A build's source as the caller gave it: its name in the plan, and its listing dealt into tasks."""
+"""Name a build's source for the plan, list it, and group the listing into tasks."""
 
 from __future__ import annotations
 
@@ -30,19 +30,21 @@ from shardstream.storage.documents import digest
 from shardstream.storage.locations import parse
 from shardstream.workers import usercode
 
-_CUT_ANYWHERE = ("files", "code", "object")
-_FEW_PIECES = 16  # shuffled together
+_CUT_ANYWHERE = ("files", "code", "object")  # kinds of source whose pieces can be as small as one record
+_FEW_PIECES = 16  # a shuffle that draws on fewer pieces at once is coarse
 
 
 @dataclass(frozen=True)
 class Input:
+    """A build's source as the caller gave it: paths or URLs, a `file.py:name` spec, or a Python object."""
+
     source: Any
     options: SourceOptions
     storage_options: Mapping[str, Any] | None
     name: str  # the same on every machine, and free of secrets
     urls: Sequence[str] = ()
     code: Code | None = None  # of a `file.py:name` source
-    held: Any = None  # a source that is a Python object
+    source_object: Any = None  # the source, if it is a Python object
 
     @classmethod
     def checked(cls, source: Any, options: SourceOptions, storage_options: Mapping[str, Any] | None) -> Input:
@@ -52,41 +54,42 @@ class Input:
         if source is None or (isinstance(source, list | tuple) and not source):
             raise no_records(f"the source is {source!r}")
         if is_object(source):
-            return cls(source, options, storage_options, f"a {type(source).__name__} in memory", held=source)
+            return cls(source, options, storage_options, f"a {type(source).__name__} in memory", source_object=source)
         urls = [parse(path).url for path in (source if isinstance(source, list | tuple) else [source])]
         more = f" and {len(urls) - 1} more ({digest(ascii(urls).encode())})" * (len(urls) > 1)
         return cls(source, options, storage_options, urls[0] + more, urls)
 
     @property
     def worker_options(self) -> Mapping[str, Any] | None:
-        """With the signature or password of the source's URL, which the plan must not hold."""
+        """The storage options, plus any signature or password in the source's URL, which the plan must not hold."""
         paths = [self.source] if isinstance(self.source, str | os.PathLike) else self.source
         if self.urls and any(found.login or found.query for found in map(parse, paths)):
             return expand_lazily(self.source, self.storage_options)[0].options
         return self.storage_options
 
     @property
-    def computed(self) -> bool:
+    def runs_code(self) -> bool:
         """Whether reading the source runs the user's code."""
-        return self.code is not None or not (self.held is None or isinstance(self.held, list | tuple | pa.Table))
+        return self.code is not None or not isinstance(self.source_object, list | tuple | pa.Table | None)
 
     @cached_property
     def digest(self) -> str | None:
         """What the listing's fingerprint cannot see: a source's code, or the state of a dataset object."""
-        if self.code or not self.computed:
+        if self.code or not self.runs_code:
             return self.code.digest if self.code else None
         import cloudpickle
 
         running = hashlib.sha256()
         try:
-            cloudpickle.dump(getattr(self.held, "__dict__", self.held), SimpleNamespace(write=running.update))
+            state = getattr(self.source_object, "__dict__", self.source_object)
+            cloudpickle.dump(state, SimpleNamespace(write=running.update))
         except Exception:
             return secrets.token_hex(8)  # unknown, so never taken for an earlier build's
         return running.hexdigest()[:16]
 
     def append_key(self) -> str:
         """Runs that append the same source share a key. An object has no name, so its content stands for it."""
-        if self.held is None:
+        if self.source_object is None:
             return digest(ascii(self.name).encode())[:12]
         listing = plan_source(self.source, self.options, self.storage_options, piece_bytes=2**62)
         return digest(f"{listing.fingerprint} {self.digest}".encode())[:12]
@@ -120,16 +123,16 @@ class Input:
             spec["output_schema"] = [replace(column, encoding="").to_json() for column in listing.schema]
         if job.seed is not None and spec["kind"] not in _CUT_ANYWHERE:
             _warn_if_coarse(pieces, sizing)
-        tasks = _deal(pieces, sizing, job.seed)
+        tasks = _group_into_tasks(pieces, sizing, job.seed)
         weights = [max(sum(piece.weight for piece in task), 1) for task in tasks]
         return TaskList(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
 
 
 def _warn_if_coarse(pieces: Sequence[Piece], sizing: Sizing) -> None:
     total = sum(piece.weight for piece in pieces)
-    mixed = sizing.mixed_bytes(total)
-    coarse = sum(piece.weight for piece in pieces if piece.weight > max(mixed / _FEW_PIECES, MB))
-    if total > 2 * mixed and coarse > total / 2:
+    together = sizing.shuffled_bytes(total)
+    coarse = sum(piece.weight for piece in pieces if piece.weight > max(together / _FEW_PIECES, MB))
+    if total > 2 * together and coarse > total / 2:
         warnings.warn(
             "--shuffle will mix this source only coarsely: compressed files and large row groups cannot be cut into "
             "small pieces, so each shard draws on a few stretches of it. If it is sorted, build it without --shuffle "
@@ -138,7 +141,7 @@ def _warn_if_coarse(pieces: Sequence[Piece], sizing: Sizing) -> None:
         )
 
 
-def _deal(pieces: Sequence[Piece], sizing: Sizing, seed: int | None) -> list[list[Piece]]:
+def _group_into_tasks(pieces: Sequence[Piece], sizing: Sizing, seed: int | None) -> list[list[Piece]]:
     order = list(range(len(pieces))) if seed is None else seeded(seed, "pieces").permutation(len(pieces)).tolist()
     weights = [pieces[number].weight for number in order]
     tasks = cut(order, weights, round(sum(weights) / sizing.task_weight(sum(weights))))

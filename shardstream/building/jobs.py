@@ -24,21 +24,23 @@ class Packing(NamedTuple):
 
 
 class Task(NamedTuple):
+    """The unit of work, and of retrying: it reads pieces of the source or, with `packing`, other tasks' spills."""
+
     name: str  # names its receipt
     number: int  # its place in the dataset
-    weight: int
+    weight: int  # about how many bytes of work
     packing: Packing | None = None
 
 
 class TaskProgress(NamedTuple):
     """How far a running task has come."""
 
-    share: float
+    share: float  # of its input, from 0 to 1
     records: int
 
 
 class Outcome(NamedTuple):
-    """A finished task, in brief."""
+    """What a worker tells the driver of a finished task. The receipt has the rest."""
 
     records: int
     skipped: int
@@ -50,7 +52,7 @@ Report = Callable[[TaskProgress], None]
 
 
 class Job(Protocol):
-    """Shipped once for each worker, before it has run anything. It may then keep state from task to task."""
+    """Runs the tasks of one plan. Each worker is sent a fresh copy, which may then keep state from task to task."""
 
     def run(self, task: Task, report: Report) -> Receipt:
         """Do the task, and return the receipt that counts, which may be another attempt's."""
@@ -64,6 +66,8 @@ class Job(Protocol):
 
 
 class Engine(Protocol):
+    """Runs a job's tasks somewhere: in this process, in worker processes, or on Ray."""
+
     def run(self, tasks: Sequence[Task], on_event: Callable[[Task, Event], None]) -> None:
         """Run every task, ending each with an Outcome or an error. Stop if `on_event` raises."""
 

@@ -30,7 +30,7 @@ def planning_turn(store: Store, key: str, generation: int, on_wait: Callable[[],
         return
     stop = threading.Event()
 
-    def keep() -> None:
+    def renew() -> None:
         number = beat
         while not stop.wait(BEAT_SECONDS):
             with suppress(ShardstreamError):
@@ -38,7 +38,7 @@ def planning_turn(store: Store, key: str, generation: int, on_wait: Callable[[],
                 store.delete([f"{folder}/{number}"])
             number += 1
 
-    thread = threading.Thread(target=keep, name="shardstream-lease", daemon=True)
+    thread = threading.Thread(target=renew, name="shardstream-lease", daemon=True)
     thread.start()
     try:
         yield store.stat(plan_path(key, generation)) is None
@@ -46,19 +46,20 @@ def planning_turn(store: Store, key: str, generation: int, on_wait: Callable[[],
         stop.set()
         thread.join(LEASE_SECONDS)
         with suppress(ShardstreamError):
-            store.delete(f"{folder}/{number}" for number in _beats(store, folder))
+            store.delete(f"{folder}/{number}" for number in _heartbeats(store, folder))
 
 
-def _beats(store: Store, folder: str) -> list[int]:
+def _heartbeats(store: Store, folder: str) -> list[int]:
     names = (entry.path.rpartition("/")[2] for entry in store.list(folder))
     return [int(name) for name in names if name.isdecimal()]
 
 
 def _wait(store: Store, folder: str, plan: str, on_wait: Callable[[], None]) -> int | None:
+    """Wait to take the lease, and return the number of its first heartbeat file, or None if `plan` appears first."""
     started = changed = time.monotonic()
     seen = 0
     while store.stat(plan) is None:
-        newest, now = max(_beats(store, folder), default=0), time.monotonic()
+        newest, now = max(_heartbeats(store, folder), default=0), time.monotonic()
         if newest != seen:
             seen, changed = newest, now
         if (not newest or now - changed > LEASE_SECONDS) and store.create(f"{folder}/{newest + 1}", b""):

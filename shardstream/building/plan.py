@@ -28,6 +28,8 @@ _ID = re.compile(r"([0-9a-z]+)-(\d{1,9})-([0-9a-f]{8})")
 
 
 class BuildId(NamedTuple):
+    """Names one build in plans, receipts and the manifest's history, as `key-generation-nonce`."""
+
     key: str
     generation: int  # 0 for a ShardWriter, which has no plan
     nonce: str  # tells apart two planners of one generation
@@ -52,17 +54,19 @@ class BuildId(NamedTuple):
 
 @dataclass(frozen=True)
 class TaskList:
-    """A listing cut into tasks, not yet stored."""
+    """A source's listing cut into tasks, before it is stored as a plan."""
 
     source: Mapping[str, Any]  # what a worker needs to open the source
     fingerprint: str  # of the listing
     tasks: Sequence[Sequence[Sequence[Any]]]  # each task's pieces; a piece starts with its file's path and size
     weights: Sequence[int]  # each task's work, in about bytes
-    keep_bytes: int = 0  # a task that makes less than this leaves its records to be packed with its neighbours'
+    keep_bytes: int = 0  # a task with less output than this writes spills, which are later packed into shards
 
 
 @dataclass(frozen=True)
 class BuildPlan:
+    """The head of a plan: all but the tasks' pieces, which PlanPages reads. Its fields are the stored JSON."""
+
     id: BuildId
     after: int  # the key's newest published generation when this one was planned
     settings: Mapping[str, Any]

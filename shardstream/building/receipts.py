@@ -19,7 +19,7 @@ _ADVICE = "Delete that file, and run the same command again."
 
 
 class Spill(NamedTuple):
-    """Records that wait, as an Arrow stream, to be packed into a shard."""
+    """A temporary file of records, too few for a shard, that a packing task later joins with others."""
 
     path: str
     bytes: int
@@ -37,6 +37,8 @@ class Skipped(NamedTuple):
 
 @dataclass(frozen=True)
 class Receipt:
+    """The stored record of a finished task: the files that it wrote, and the inputs that it skipped."""
+
     task: str
     attempt: str
     shards: Sequence[Shard] = ()
@@ -66,6 +68,8 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Failure:
+    """A task's last error, which is stored for `inspect`."""
+
     task: str
     error: str
 
@@ -106,7 +110,7 @@ class ReceiptStore:
         return any(self.read(task).records for task in sorted(self.done()))
 
     def submit(self, receipt: Receipt) -> Receipt:
-        """Returns the receipt that counts. After a retried request that can be this one, although `create` says no."""
+        """Store `receipt` unless its task has one, and return the stored one. After a retried write it may be ours."""
         if self.store.create(self.path(receipt.task), encode_document(receipt.to_json())):
             return receipt
         return self.read(receipt.task)

@@ -54,15 +54,15 @@ def check_writable(store: Store) -> None:
 
 def check_no_foreign_files(store: Store) -> None:
     """A new dataset needs a folder to itself. Hidden files do not count, nor do those of unfinished builds."""
-    makers: dict[str, str] = {}
+    builds: dict[str, str] = {}
     for path, *_ in store.walk():
         if not path.startswith((f"{META_DIR}/", ".")):
             if not (found := SHARD_NAME.match(path)):
                 raise _occupied(store, path)
-            makers[f"{found['key']}-{found['generation']}"] = path
-    for maker, path in makers.items():
+            builds[f"{found['key']}-{found['generation']}"] = path
+    for build, path in builds.items():
         # Shards with no trace of their build are a copy of some dataset, which cleaning up would delete.
-        if store.stat(f"{PLANS}/{maker}.json") is None and not any(store.walk(WORK, stem=f"{maker}-")):
+        if store.stat(f"{PLANS}/{build}.json") is None and not any(store.walk(WORK, stem=f"{build}-")):
             raise _occupied(store, path)
 
 
@@ -81,14 +81,17 @@ def _url(root: str, path: str) -> str:
     return f"{root.rstrip('/')}/{path}"
 
 
-def _nested(one: str, other: str) -> bool:
+def _one_holds_the_other(one: str, other: str) -> bool:
     shorter, longer = sorted((_url(one, ""), _url(other, "")), key=len)
     return longer.startswith(shorter)
 
 
 @dataclass
 class BuildRequest:
-    """One run's wish. `list_source` is called at most once, and by a machine of an array job only if it must."""
+    """What one run of `build` or `index` asks for, to be compared with the plans and versions in the output folder.
+
+    `list_source` is called at most once, and by a machine of an array job only if it must.
+    """
 
     store: Store
     key: str
@@ -96,7 +99,7 @@ class BuildRequest:
     list_source: Callable[[], TaskList]
     restart: bool = False
     allow_repeats: bool = False
-    one_of_many: bool = False
+    in_array_job: bool = False
     dry_run: bool = False
     on_wait: Callable[[], None] = lambda: None
 
@@ -117,22 +120,22 @@ class BuildRequest:
                 raise another_dataset(self.store, manifest)
             if changes:
                 raise another_dataset(self.store, manifest, f", built with other settings: {changes}")
-            if not self.one_of_many and entry["input"] != self.task_list.fingerprint:
+            if not self.in_array_job and entry["input"] != self.task_list.fingerprint:
                 raise another_dataset(self.store, manifest, ", built before the source last changed")
             return id
-        if id is None or self._is_ours(newest_plan(self.store, self.key, id.generation)):
+        if id is None or self._matches(newest_plan(self.store, self.key, id.generation)):
             return None
         return id if not changes and entry["input"] == self.task_list.fingerprint else None
 
-    def _is_ours(self, plan: BuildPlan | None) -> bool:
+    def _matches(self, plan: BuildPlan | None) -> bool:
         """Whether `plan` has this run's settings and input. A machine of an array job takes the input on trust."""
         if plan is None or differences(plan.settings, self.settings):
             return False
         # After a failure, someone may have mended an input.
-        trusted = self.one_of_many and not self.restart and not ReceiptStore(self.store, plan.id).failed()
+        trusted = self.in_array_job and not self.restart and not ReceiptStore(self.store, plan.id).failed()
         return trusted or plan.fingerprint == self.task_list.fingerprint
 
-    def _check_all_new(self, manifest: Manifest) -> None:
+    def _check_no_repeats(self, manifest: Manifest) -> None:
         """An append takes no file that any version took, however the two sources were named."""
         root = self.task_list.source.get("root")
         if not root:
@@ -143,7 +146,7 @@ class BuildRequest:
             if not id.generation or self.store.stat(plan_path(id.key, id.generation)) is None:
                 continue  # a ShardWriter's, which has no plan
             earlier = read_plan(self.store, id.key, id.generation)
-            if not (base := earlier.source.get("root")) or not _nested(root, base):
+            if not (base := earlier.source.get("root")) or not _one_holds_the_other(root, base):
                 continue
             taken = [file for file in _files(PlanPages(self.store, earlier)) if _url(base, file.path) in sizes]
             lead = f"version {entry['version']} of {self.store.url} already added"
@@ -170,7 +173,9 @@ class BuildRequest:
         id = BuildId.new(self.key, (plan.id.generation if plan else after) + 1)
         if self.dry_run:
             return self._new_plan(id, after, manifest)
-        turn = planning_turn(self.store, id.key, id.generation, self.on_wait) if self.one_of_many else nullcontext(True)
+        turn = (
+            planning_turn(self.store, id.key, id.generation, self.on_wait) if self.in_array_job else nullcontext(True)
+        )
         with turn as ours:
             if ours:
                 plan = publish_plan(self.store, self._new_plan(id, after, manifest), self.task_list)
@@ -184,7 +189,7 @@ class BuildRequest:
 
     def _new_plan(self, id: BuildId, after: int, manifest: Manifest | None) -> BuildPlan:
         if manifest and self.key != INDEX_KEY and not self.allow_repeats:
-            self._check_all_new(manifest)
+            self._check_no_repeats(manifest)
         history = manifest.history if manifest else ()
         known = next((entry["classes"] for entry in history if entry.get("classes")), None)
         classes = self.task_list.source.get("classes")
@@ -198,7 +203,7 @@ class BuildRequest:
 
     def _resumes(self, plan: BuildPlan) -> bool:
         """Whether to go on with an unfinished plan. False supersedes it, where that loses nothing or was asked for."""
-        if self._is_ours(plan):
+        if self._matches(plan):
             return True
         if self.restart or self.key == INDEX_KEY or not ReceiptStore(self.store, plan.id).holds_records():
             return False

@@ -1,4 +1,4 @@
-"""The one path from converted batches to shard files, for tasks and for ShardWriter."""
+"""Write converted batches as shard files. Tasks and ShardWriter both do that through ShardSink."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ SHARD_NAME = re.compile(r"part-(?P<key>[0-9a-f]+)-(?P<generation>\d{1,9})-\d{6,}
 
 @dataclass(frozen=True)
 class Destination:
-    """Where one attempt at one task writes: under names that no other attempt can take, and that sort in order."""
+    """Names the files of one attempt at one task. No other attempt can take those names, and they sort in order."""
 
     store: Store
     build: BuildId
@@ -81,11 +81,11 @@ class ShardSink:
         self._received += _size(batch)
         self._expected = self._received / min(share, 1.0) if share else None
         if self._spilling is False or self._received - self._passed >= HELD_BYTES or len(self._held) >= HELD_BATCHES:
-            self._release()
+            self._write_held()
 
     def finish(self) -> None:
         self._expected = self._received
-        self._release()
+        self._write_held()
         self._close_shard()
 
     def discard(self) -> None:
@@ -96,7 +96,7 @@ class ShardSink:
         with suppress(ShardstreamError, OSError):
             self._to.store.delete(self._paths)
 
-    def _release(self) -> None:
+    def _write_held(self) -> None:
         batches, self._held = [self._converter.conform(batch) for batch in self._held], []
         if not batches:
             return
@@ -115,7 +115,7 @@ class ShardSink:
         self._passed = self._received
 
     def _trial_ratio(self, batch: pa.RecordBatch) -> float:
-        """Encode a little for its size. One record alone shows what a file costs by itself."""
+        """Stored bytes for each byte of Arrow data, from encoding a sample. A file of one record gives the overhead."""
 
         def encoded(records: int) -> int:
             sink = io.BytesIO()
@@ -178,7 +178,7 @@ class ShardSink:
 
 
 class _Abandoned(Exception):
-    """Leaves a store's `write` by the way that publishes nothing."""
+    """Raised inside a store's `write` block, so that the file never appears."""
 
 
 def _size(batch: pa.RecordBatch) -> int:

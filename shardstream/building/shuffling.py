@@ -19,12 +19,12 @@ from shardstream.building.spills import from_stream, to_stream
 from shardstream.errors import StoreError
 
 RUN_BYTES = 16 * 2**20
-SLICES = 128  # of a run; also the most runs that are mixed together
+SLICES = 128  # of a run; also the most runs that are shuffled together
 BATCH_BYTES = 2**21
 
 
 def seeded(*parts: object) -> np.random.RandomState:
-    """RandomState, because NumPy keeps its streams the same from one version to the next."""
+    """A generator seeded by `parts`: a RandomState, because NumPy keeps those streams the same across versions."""
     return np.random.RandomState(np.frombuffer(hashlib.sha256(repr(parts).encode()).digest(), "<u4"))
 
 
@@ -64,7 +64,7 @@ class ExternalShuffle:
             file.close()
 
     def _shuffled(self, slices: int | None = None) -> Iterator[pa.RecordBatch]:
-        """Empty what is held, in random order."""
+        """Remove the records that are in memory, and yield them in random order."""
         held, self._held, self._held_bytes = [self._conform(batch) for batch in self._held if len(batch)], [], 0
         if not held:
             return

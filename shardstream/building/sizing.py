@@ -28,7 +28,7 @@ MAX_TASKS = 100_000
 MAX_TASK_PIECES = 50_000
 MAX_PIECES = 1_000_000  # that files are cut into; every file is at least one
 MAX_PACKED_BYTES = 16 * 2**30  # bounds the work left to the last machine of an array job
-SHUFFLED_PIECES = 256  # that are mixed together, where pieces can be that small
+SHUFFLED_PIECES = 256  # that are shuffled together, where pieces can be that small
 TRANSFORMED_PIECES = 64  # the fewest for a shuffled task that runs the user's code
 PLAIN_TASK_BYTES = 32 * MB
 
@@ -37,18 +37,20 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sizing:
+    """Chooses the sizes of a build's tasks and pieces from `total`, the weight of the whole source in bytes."""
+
     shard_bytes: int
     task_bytes: int | None  # the user's choice
     plain: bool  # no code of the user's runs, so work is in proportion to bytes
     shuffled: bool
 
-    def _direct(self, total: int) -> bool:
+    def _skips_packing(self, total: int) -> bool:
         """Whether to write shards in one step, because packing them would take as long as making them."""
         return self.plain and self.task_bytes is None and total >= 2 * PLAIN_TASK_BYTES
 
     def task_weight(self, total: int) -> float:
         weight = min(total / FEW_TASKS, max(MB, total / MANY_TASKS), max(4 * self.shard_bytes, 64 * MB))
-        if self._direct(total):
+        if self._skips_packing(total):
             share = total / (2 if total < 4 * PLAIN_TASK_BYTES else 4)
             weight = max(weight, min(self.shard_bytes, share))
         return max(self.task_bytes or weight, total / MAX_TASKS, 1)
@@ -58,20 +60,21 @@ class Sizing:
         weight = self.task_weight(total)
         size = weight / 4
         if self.shuffled:
-            size = min(size, self.mixed_bytes(total) / SHUFFLED_PIECES)
+            size = min(size, self.shuffled_bytes(total) / SHUFFLED_PIECES)
             if not self.plain:  # the output may be far larger, as from a table of paths, and then is never packed
                 size = min(size, weight / TRANSFORMED_PIECES)
         return math.ceil(max(size, total / MAX_PIECES, 1))
 
-    def mixed_bytes(self, total: int) -> float:
+    def shuffled_bytes(self, total: int) -> float:
         """How much input is shuffled together: a task's, or that of the several which are packed into a shard."""
         return max(self.task_weight(total), min(self.shard_bytes, 64 * MB))
 
     def keep_bytes(self, weights: Sequence[int]) -> int:
+        """The least output that a task writes as shards of its own. With less, it writes spills."""
         if len(weights) == 1:
             return 0
         keep = min(self.shard_bytes / 2, MAX_PACKED_BYTES / len(weights))
-        if self._direct(sum(weights)) and sum(weights) < 4 * self.shard_bytes:
+        if self._skips_packing(sum(weights)) and sum(weights) < 4 * self.shard_bytes:
             keep = min(keep, PLAIN_TASK_BYTES / 2)
         return int(keep)
 

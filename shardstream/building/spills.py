@@ -1,4 +1,4 @@
-"""Records at rest between two steps of a build, as Arrow streams, which hold every type exactly."""
+"""Temporary files of records between two steps of a build. They are Arrow streams, which hold every type exactly."""
 
 from __future__ import annotations
 

@@ -44,6 +44,8 @@ class JobSettings:
 
 
 class BuildJob:
+    """The Job of `build`. It keeps the open source and the set-up transform from one task to the next."""
+
     def __init__(self, store: Store, plan: BuildPlan, settings: JobSettings) -> None:
         self._store, self._plan, self._settings = store, plan, settings
         self._pages = PlanPages(store, plan)
@@ -56,7 +58,7 @@ class BuildJob:
         codes = [code for code in (self._settings.transform, self._settings.source_code) if code]
         sources = {name: source for code in codes for name, source in code.sources().items()}
         job, transform = BuildJob(self._store, self._plan, self._settings), self._settings.transform
-        with transform.pickled_whole() if transform and other_machines else nullcontext():
+        with transform.pickled_by_value() if transform and other_machines else nullcontext():
             try:
                 return ship(job, cloudpickle.CloudPickler, sources if other_machines else None)
             except ShardstreamError:
@@ -125,7 +127,7 @@ class BuildJob:
     def _read(self, task: Task, converter: Converter, emit: Emit, report: Report) -> Pipeline:
         settings, due = self._settings, time.monotonic() + REPORT_SECONDS
 
-        def tick(share: float) -> None:
+        def report_if_due(share: float) -> None:
             nonlocal due
             if (now := time.monotonic()) >= due:
                 due = now + REPORT_SECONDS
@@ -133,7 +135,7 @@ class BuildJob:
 
         if settings.transform and self._transform is None:
             self._transform = set_up(settings.transform)
-        pipeline = Pipeline(self._transform, settings.batched, converter, settings.max_errors, emit, tick)
+        pipeline = Pipeline(self._transform, settings.batched, converter, settings.max_errors, emit, report_if_due)
         pieces, done = [Piece(*piece) for piece in self._pages.pieces(task.number)], 0.0
         for batch in self._source.read(pieces, pipeline.skip):
             done += batch.weight

@@ -21,7 +21,7 @@ from shardstream.errors import BuildError, DataError, SchemaError, ShardstreamEr
 from shardstream.workers.usercode import describe_failure
 
 Emit = Callable[[pa.RecordBatch, float], None]  # takes a batch, and the share of the task's input that has been read
-_SINGLE = (Mapping, str, bytes, pa.RecordBatch, pa.Table)
+_SINGLE_VALUES = (Mapping, str, bytes, pa.RecordBatch, pa.Table)
 
 
 def set_up(code: Code) -> Callable[[Any], Any]:
@@ -53,7 +53,10 @@ def too_many_errors(skipped: Sequence[Skipped], count: int, limit: int) -> Build
 
 
 class Pipeline:
-    """One attempt at one task. `emit` gets each batch, and the share of the task's input that has been read."""
+    """Transforms and converts the source batches of one attempt at one task, and passes the results to `emit`.
+
+    Up to `max_errors` bad inputs are left out and listed in `skipped`. `on_progress` gets the share that is done.
+    """
 
     def __init__(
         self,
@@ -62,19 +65,19 @@ class Pipeline:
         converter: Converter,
         max_errors: int,
         emit: Emit,
-        tick: Callable[[float], None],
+        on_progress: Callable[[float], None],
     ) -> None:
         self.skipped: list[Skipped] = []
         self.records = 0
         self._transform, self._batched, self._converter = transform, batched, converter
-        self._max_errors, self._emit, self._tick = max_errors, emit, tick
+        self._max_errors, self._emit, self._on_progress = max_errors, emit, on_progress
         self._buffer = RecordBuffer()
         self._places: list[Callable[[], str]] = []  # of the records in the buffer
-        self._last: Callable[[], str] = lambda: "the source"
+        self._last_place: Callable[[], str] = lambda: "the source"
         self._share = 0.0
 
     def skip(self, place: str, cause: Exception) -> None:
-        """What a source calls for an input that it cannot read."""
+        """Called by the source for an input that it cannot read. Raises unless `max_errors` allows one more."""
         error = (SchemaError if isinstance(cause, SchemaError) else DataError)(f"{place}: {cause}")
         error.__cause__ = cause
         self._reject(error, place, str(cause))
@@ -87,7 +90,7 @@ class Pipeline:
             raise too_many_errors(self.skipped, len(self.skipped), self._max_errors) from error
 
     def feed(self, batch: SourceBatch, share: float) -> None:
-        before, self._last = self._share, partial(batch.place, len(batch) - 1)
+        before, self._last_place = self._share, partial(batch.place, len(batch) - 1)
         if self._transform is None:
             self._share = share
             self._convert(batch.arrow() if batch.is_arrow else batch.records(), batch.place)
@@ -102,21 +105,21 @@ class Pipeline:
             step = (share - before) / len(batch)
             for row, record in enumerate(batch.records()):
                 self._share = before + step * (row + 1)
-                self._transform_record(_outputs(partial(self._transform, record)), partial(batch.place, row))
-                self._tick(self._share)
+                self._transform_record(_record_outputs(partial(self._transform, record)), partial(batch.place, row))
+                self._on_progress(self._share)
             self._flush()  # the places in the buffer keep their whole source batch alive
-        self._tick(share)
+        self._on_progress(share)
 
     def finish(self) -> None:
         """A transform that holds records back gives them up in its `flush` method."""
         self._share = 1.0
         flush = getattr(self._transform, "flush", None)
         if callable(flush):
-            outputs = _batch_outputs if self._batched else _outputs
-            self._transform_record(outputs(flush), lambda: f"flush(), after {self._last()}")
+            outputs = _batch_outputs if self._batched else _record_outputs
+            self._transform_record(outputs(flush), lambda: f"flush(), after {self._last_place()}")
             self._flush()
 
-    def _failed(self, error: BaseException, place: str, remark: str = "") -> None:
+    def _transform_failed(self, error: BaseException, place: str, remark: str = "") -> None:
         reason = error.args[0] if isinstance(error, _BadOutput) else f"the transform raised {describe_failure(error)}"
         failure = TransformError(f"{place}: {reason}. Fix the transform or the input, or skip it with --max-errors.")
         failure.__cause__ = error
@@ -134,7 +137,7 @@ class Pipeline:
                     self._places.append(place)
             except (Exception, SystemExit) as error:
                 del self._buffer.records[mark:], self._places[mark:]
-                self._failed(error, place(), "; records that it made before that are kept" * passed_on)
+                self._transform_failed(error, place(), "; records that it made before that are kept" * passed_on)
                 return
             if isinstance(output, pa.RecordBatch) or self._buffer.full:
                 self._flush()
@@ -151,7 +154,7 @@ class Pipeline:
             outputs = list(_batch_outputs(partial(transform, batch)))
         except (Exception, SystemExit) as error:
             if len(batch) == 1 or not self._max_errors:
-                self._failed(error, span)
+                self._transform_failed(error, span)
                 return
         else:
             for output in outputs:
@@ -195,9 +198,9 @@ class _BadOutput(SchemaError):
     """The transform returned something that is neither records nor batches."""
 
 
-def _outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordBatch]:
+def _record_outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordBatch]:
     result = call()
-    many = isinstance(result, Iterable) and not isinstance(result, _SINGLE) and not is_frame(result)
+    many = isinstance(result, Iterable) and not isinstance(result, _SINGLE_VALUES) and not is_frame(result)
     for item in result if many else (result,):
         if isinstance(item, Mapping):
             yield item
@@ -229,8 +232,8 @@ def _table(columns: Mapping[Any, Any]) -> pa.Table:
             raise _BadOutput(f"the batch transform returned a column named {brief(name)}, which is not text")
         try:
             arrays[name] = _column(values)
-        except ConversionError as mismatch:
-            raise _BadOutput(f"the batch transform's column {name!r} {str(mismatch).removesuffix('.')}") from mismatch
+        except ConversionError as error:
+            raise _BadOutput(f"the batch transform's column {name!r} {str(error).removesuffix('.')}") from error
     if len(set(map(len, arrays.values()))) > 1:
         lengths = ", ".join(f"{name!r} has {len(array)}" for name, array in list(arrays.items())[:20])
         raise _BadOutput(f"the batch transform returned columns of different lengths ({lengths})")
@@ -241,7 +244,7 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
     """Values are read as those of records are, since pyarrow's own inference changes some."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
-    if isinstance(values, _SINGLE) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
+    if isinstance(values, _SINGLE_VALUES) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
         raise ConversionError(
             f"is the one value {brief(values)}, where a list or array with a value for each row is expected. "
             "A dict is a set of columns here; to return records, use --transform."

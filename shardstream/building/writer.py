@@ -54,7 +54,7 @@ class ShardWriter:
         self._sink = ShardSink(Destination(self._store, self._id, 0, new_attempt()), self._output, self._converter)
         self._buffer = RecordBuffer()
         self._count = 0  # records converted
-        self._state = "new"
+        self._state = "new"  # then "open", perhaps "failed", and "closed"
         self._lock = threading.Lock()
 
     def __enter__(self) -> ShardWriter:

@@ -69,6 +69,8 @@ def index(
 
 @dataclass
 class _IndexRun:
+    """One call of `index`. `data` holds the files, `home` gets the index, and `base` is the newest version there."""
+
     source: Source
     options: Mapping[str, Any] | None
     data: Store
@@ -129,7 +131,7 @@ class _IndexRun:
         return {shard.path for shard, ok in zip(shards, self.home.map(intact, shards), strict=True) if not ok}
 
     def save_listing(self) -> BuildResult:
-        """Listing is all the work, so there are no tasks."""
+        """Publish a listing of loose objects. Listing them is all the work, so there are no tasks."""
         described = describe_files(*expand_lazily(self.source, self.options))
         listing = Manifest.of(LOOSE.name, SCHEMA, [description.shard for description in described], root=self.root)
         if self.base and self.base.fingerprint == listing.fingerprint and not self.broken:
@@ -143,7 +145,7 @@ class _IndexRun:
 
     def index_shards(self, placement: Placement, progress: Callable[[Progress], None]) -> BuildResult:
         settings = {"source": self.data.url} | ({"text_index": True} if self.text_index else {})
-        request = BuildRequest(self.home, INDEX_KEY, settings, self._task_list, one_of_many=placement.share[1] > 1)
+        request = BuildRequest(self.home, INDEX_KEY, settings, self._task_list, in_array_job=placement.share[1] > 1)
         progress(Progress("planning"))
         if self.base and not self.broken:
             id, entry = last_published(self.base, INDEX_KEY)
@@ -183,14 +185,14 @@ class _IndexRun:
 
         def content(base: Manifest | None) -> Manifest:
             if base and self.built:
-                return Manifest.of(format, base.schema, self._mended(base, shards))
+                return Manifest.of(format, base.schema, self._with_repaired_indexes(base, shards))
             return Manifest.of(format, get_format(format).merge(described), shards, root=self.root)
 
         facts = {"settings": plan.settings, "input": plan.fingerprint, "tasks": len(receipts), "shards": len(shards)}
         records = sum(shard.records for shard in shards)
         return publish(self.home, plan.id, plan.after, content, kind="index", records=records, **facts)
 
-    def _mended(self, base: Manifest, shards: Sequence[Shard]) -> list[Shard]:
+    def _with_repaired_indexes(self, base: Manifest, shards: Sequence[Shard]) -> list[Shard]:
         fresh = {shard.path: shard for shard in shards}
         for old in base.shards():
             if old.path in fresh and fresh[old.path].checksum != old.checksum:
@@ -206,6 +208,8 @@ def _store_files(home: Store, description: Description) -> None:
 
 
 class IndexJob:
+    """The Job of `index`: a task reads whole shards, and writes their index files."""
+
     def __init__(self, data: Store, home: Store, plan: BuildPlan) -> None:
         self._data, self._home, self._plan = data, home, plan
         self._pages = PlanPages(home, plan)

@@ -101,14 +101,14 @@ def test_the_shuffle_follows_the_seed_and_not_the_machines(tmp_path):
     assert read(tmp_path / "a") == read(tmp_path / "b") != read(tmp_path / "c")
 
 
-def test_the_mixer_loses_nothing_past_its_limit_of_runs(monkeypatch):
+def test_the_shuffle_loses_nothing_past_its_limit_of_runs(monkeypatch):
     monkeypatch.setattr(shuffling, "RUN_BYTES", 100)
     monkeypatch.setattr(shuffling, "SLICES", 4)
     mixed = []
-    mixer = shuffling.ExternalShuffle(
+    shuffle = shuffling.ExternalShuffle(
         lambda batch, _: mixed.extend(batch["n"].to_pylist()), lambda batch: batch, shuffling.seeded(0)
     )
     for start in range(0, 203, 7):
-        mixer.write(pa.record_batch({"n": np.arange(start, start + 7)}), start / 203)
-    mixer.finish()
+        shuffle.write(pa.record_batch({"n": np.arange(start, start + 7)}), start / 203)
+    shuffle.finish()
     assert mixed != sorted(mixed) == list(range(203))

@@ -15,7 +15,7 @@ from shardstream.workers.ray.cluster import import_ray
 
 @dataclass(frozen=True)
 class Placement:
-    """Where a run's tasks go."""
+    """Where a run's tasks go: the arguments that choose an engine, checked."""
 
     engine: str
     workers: int | None

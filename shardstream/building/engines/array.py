@@ -17,19 +17,24 @@ INDEX_VARIABLES = (
 
 
 def find_share(index: int | None, count: int | None) -> tuple[int, int]:
-    """The count is never taken from the scheduler: Slurm's is that of the indexes submitted, as in `--array=2,5,9`."""
+    """This machine's index, and the number of machines.
+
+    The count is never taken from the scheduler: Slurm's is that of the indexes submitted, as in `--array=2,5,9`.
+    """
     if count is None:
         if index is not None:
             raise UsageError("--task-index needs --task-count, the number of machines in the array job.")
         return 0, 1
     count = whole_number("--task-count", count, 1)
-    name, index = ("--task-index", whole_number("--task-index", index)) if index is not None else _scheduled(count)
+    name, index = (
+        ("--task-index", whole_number("--task-index", index)) if index is not None else _index_from_scheduler(count)
+    )
     if index >= count:
         raise UsageError(f"{name} is {index}, but with --task-count {count} the indexes run from 0 to {count - 1}.")
     return index, count
 
 
-def _scheduled(count: int) -> tuple[str, int]:
+def _index_from_scheduler(count: int) -> tuple[str, int]:
     found = {name: os.environ[name].strip() for name in INDEX_VARIABLES if os.environ.get(name)}
     if not found and count == 1:
         return "--task-index", 0

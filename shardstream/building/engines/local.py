@@ -28,6 +28,8 @@ STOP_SECONDS = 5
 
 
 class InProcess:
+    """The engine that runs tasks one by one in the calling thread."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -40,6 +42,8 @@ class InProcess:
 
 
 class Processes:
+    """The engine that runs tasks in up to `count` worker processes, and tries a task again if its worker dies."""
+
     def __init__(self, job: Job, count: int, *, plain: bool) -> None:
         self._job, self._count, self._plain = job, count, plain
         self._shipment = job.ship(other_machines=False)
@@ -136,7 +140,7 @@ def _serve_forked(end: socket.socket) -> None:
 
 
 class _NoPandas:
-    """Where pandas is installed, pyarrow imports it only to check types, which takes longer than many a task."""
+    """An import hook that hides pandas. pyarrow imports it only to check types, which takes longer than many tasks."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> None:
         if name == "pandas":

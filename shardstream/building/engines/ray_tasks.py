@@ -34,20 +34,22 @@ def _run_remotely(run: str, shipment: Shipment, task: Task) -> tuple[Outcome | S
 
 
 class RayTasks:
+    """The engine that runs tasks on Ray. It tries failed tasks again, and starts copies of slow ones on idle CPUs."""
+
     def __init__(self, job: Job, address: str | None, limit: int | None) -> None:
         self._job, self._address, self._limit = job, address, limit
         self._shipment, self._run = job.ship(other_machines=True), secrets.token_hex(8)
         self._connection = ExitStack()
         self._ray: Any = None
         self._running: dict[Any, tuple[Task, float]] = {}  # by object reference, with the time of submission
-        self._cpus, self._counted, self._had_cpus = 0, float("-inf"), 0.0
+        self._cpus, self._counted_at, self._had_cpus_at = 0, float("-inf"), 0.0
 
     def run(self, tasks: Sequence[Task], on_event: Callable[[Task, Event], None]) -> None:
         if self._ray is None:
             self._ray = self._connection.enter_context(connect(self._address, num_cpus=self._limit))
             self._remote = self._ray.remote(num_cpus=1, max_retries=0)(_run_remotely)
             self._shared = self._ray.put(self._shipment)
-        self._had_cpus = time.monotonic()
+        self._had_cpus_at = time.monotonic()
         waiting, unfinished = deque(tasks), {task.name for task in tasks}
         failures: Counter[tuple[str, bool]] = Counter()
         paces: deque[float] = deque(maxlen=1000)  # seconds for each byte of weight
@@ -72,7 +74,7 @@ class RayTasks:
                 on_event(task, event)
 
     def _result(self, reference: Any, task: Task) -> tuple[Outcome | ShardstreamError, float | None]:
-        """With the task's seconds, or None if its worker was lost."""
+        """How the attempt ended, and the seconds that it took, which are None if its worker was lost."""
         try:
             return self._ray.get(reference, timeout=STOP_SECONDS)
         except self._ray.exceptions.RayError as error:
@@ -107,11 +109,11 @@ class RayTasks:
 
     def _count_cpus(self) -> int:
         now = time.monotonic()
-        if now - self._counted > 1:
-            self._cpus, self._counted = int(self._ray.cluster_resources().get("CPU", 0)), now
+        if now - self._counted_at > 1:
+            self._cpus, self._counted_at = int(self._ray.cluster_resources().get("CPU", 0)), now
             if self._cpus:
-                self._had_cpus = now
-            elif now - self._had_cpus > NO_CPU_SECONDS:
+                self._had_cpus_at = now
+            elif now - self._had_cpus_at > NO_CPU_SECONDS:
                 raise BuildError(
                     "the Ray cluster has had no CPU for half an hour. Add nodes, and run the command again."
                 )

@@ -1,4 +1,4 @@
-"""Records and Arrow batches become columns, and batches that conform to them, without loss.
+"""Infer a schema from records or Arrow batches, and convert them to Arrow batches of that schema without loss.
 
 A converter learns the narrowest schema that holds all it has seen. Declared columns are held to their type instead.
 Conversion works on whole columns and knows nothing of rows: when a batch fails, the record to blame is found as the
@@ -41,12 +41,12 @@ class RecordError(SchemaError):
 
 
 class Converter:
-    """The running schema of one task or writer. A call that raises leaves it as it was."""
+    """Converts the records of one task or writer, widening its schema as it goes. A failed call changes nothing."""
 
     def __init__(self, declared: Schema | None, *, raw_arrays: bool) -> None:
         self._raw_arrays = raw_arrays
         self._closed = bool(declared) and OTHERS not in (declared or ())
-        self._declared = {column.name: self._encoded(column) for column in declared or () if column != OTHERS}
+        self._declared = {column.name: self._with_encoding(column) for column in declared or () if column != OTHERS}
         self._seen = TypeSummary()
         self._arrow = arrow_schema(self.schema)
 
@@ -55,7 +55,7 @@ class Converter:
         return self._seen.schema or (tuple(self._declared.values()) if self._closed else ())
 
     def state(self) -> dict[str, Any]:
-        """JSON for `reconcile`."""
+        """What has been seen of the types, as JSON for `reconcile`."""
         return self._seen.to_json()
 
     def from_records(self, records: Sequence[Any], place: Place) -> pa.RecordBatch:
@@ -132,7 +132,7 @@ class Converter:
                 array = makers[name]() if name in makers else pa.nulls(rows)
                 declared = self._declared.get(name)
                 arrays[name] = array if declared is None else enforce(array, declared)
-                found.append(declared or self._encoded(infer_column(name, array)))
+                found.append(declared or self._with_encoding(infer_column(name, array)))
             except (ConversionError, SchemaError) as error:
                 raise ConversionError(f"column {name!r} {error}") from error
         return arrays, join(self._seen, _summarise(tuple(found), arrays))
@@ -156,7 +156,7 @@ class Converter:
                     'Declare it, drop it in a transform, or end the schema with "..." to infer the other columns.'
                 )
 
-    def _encoded(self, column: Column) -> Column:
+    def _with_encoding(self, column: Column) -> Column:
         raw = self._raw_arrays and column.shape and column.numpy is not None
         return replace(column, encoding="raw") if raw else column
 

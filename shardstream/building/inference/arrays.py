@@ -19,7 +19,7 @@ types = pa.types
 
 
 def plain(array: pa.Array) -> pa.Array:
-    """The same values in the layout that writers take. An array that has it already is returned as it is."""
+    """The same values as `plain_type`, which writers take. An array of that type is returned as it is."""
     dtype, target = array.type, plain_type(array.type)
     if isinstance(dtype, pa.FixedShapeTensorType):
         if dtype.permutation and dtype.permutation != sorted(dtype.permutation):

@@ -120,10 +120,10 @@ def enforce(array: pa.Array, column: Column) -> pa.Array:
             nested = is_list(found.dtype)
             raise ConversionError("holds jagged lists or null items" if nested else f"holds {_last_type(array)}")
         return cast(array, column.arrow, declared=True)
-    except ConversionError as mismatch:
+    except ConversionError as error:
         raise ConversionError(
-            f"is declared {column.type_text}, but {mismatch}. Fix the value, or change the schema."
-        ) from mismatch
+            f"is declared {column.type_text}, but {error}. Fix the value, or change the schema."
+        ) from error
 
 
 def _fits(found: Column, declared: Column) -> bool:

@@ -1,4 +1,4 @@
-"""Joining what was seen of two sets of records.
+"""Summarise the types that a set of records holds, and join two such summaries.
 
 Whether two integer types, or integers and floats, can share a column depends on the values. So beside its schema a
 summary keeps two facts about each integer leaf: whether it held a negative number, and one past 2**53.
@@ -19,7 +19,7 @@ STATE_VERSION = 1
 
 @dataclass(frozen=True)
 class TypeSummary:
-    """What is known of some records. The schema is None while there are none."""
+    """The schema of some records, and the facts about their integers. The schema is None while there are no records."""
 
     schema: Schema | None = None
     negative: frozenset[Leaf] = frozenset()
@@ -53,7 +53,7 @@ class TypeSummary:
 
 
 def join(first: TypeSummary, second: TypeSummary) -> TypeSummary:
-    """Raises Misfit if no schema holds the records of both without loss."""
+    """Raises ConversionError if no schema holds the records of both without loss."""
     origins = {**second.origins, **first.origins}
     facts = TypeSummary(None, first.negative | second.negative, first.large | second.large, origins)
     if first.schema is None or second.schema is None or first.schema == second.schema:
