@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, fields
 from functools import partial
 from typing import Any
 
@@ -68,9 +68,9 @@ def build(
         raise UsageError("--allow-repeats is for --append. Pass both, or neither.")
     store = Store(out, storage_options)
     output = OutputSettings(format, shard_size, compression, schema, raw_arrays, text_index)
-    placement = Placement.checked(engine, workers, address, task_index, task_count)
-    given = Input.checked(source, _source_options(source_options), storage_options)
-    job = JobSettings(
+    placement = Placement(engine, workers, address, task_index, task_count)
+    given = Input(source, _source_options(source_options), storage_options)
+    settings = JobSettings(
         output,
         _transform(transform, batch_transform),
         batched=batch_transform is not None,
@@ -82,19 +82,19 @@ def build(
     )
     _warn_of_likely_mistakes(store, format, seed if not shuffle else 0)
     task_bytes = None if task_size is None else parse_size(task_size, "the task size")
-    sizing = Sizing(output.shard_bytes, task_bytes, not (job.transform or given.runs_code), bool(shuffle))
+    sizing = Sizing(output.shard_bytes, task_bytes, not (settings.transform or given.runs_code), bool(shuffle))
     report = progress or (lambda _: None)
 
     def list_source() -> TaskList:
         report(Progress("planning"))
-        return given.task_list(job, sizing, store)
+        return given.task_list(settings, sizing, store)
 
     check_writable(store)
     given.check_apart_from(store)
     request = BuildRequest(
         store,
         given.append_key() if append else FIRST_KEY,
-        _plan_settings(given, job, task_bytes),
+        _plan_settings(given, settings, task_bytes),
         list_source,
         restart=restart,
         allow_repeats=allow_repeats,
@@ -105,8 +105,8 @@ def build(
     manifest = newest_manifest(store)
     if result := _already_done(request, manifest):
         return result
-    if placement.engine == "local" and placement.workers is None and _needs_one_process(job, sizing):
-        placement = replace(placement, workers=1)
+    if placement.engine == "local" and placement.workers is None and _needs_one_process(settings, sizing):
+        placement.workers = 1
     try:
         plan = request.plan(manifest)
     except StoreError:
@@ -118,8 +118,8 @@ def build(
     if dry_run:
         return BuildResult.unfinished(store, plan, dry_run=True, input_format=plan.source.get("kind"))
     light = sizing.plain and sum(plan.weights) < LIGHT_BYTES
-    runner = placement.start(BuildJob(store, plan, job), plain=sizing.plain, light=light)
-    driver = Driver(store, plan, runner, placement.share, report, job.max_errors)
+    runner = placement.start(BuildJob(store, plan, settings), plain=sizing.plain, light=light)
+    driver = Driver(store, plan, runner, placement.share, report, settings.max_errors)
     return driver.finish("building", partial(commit_build, driver))
 
 
@@ -154,29 +154,28 @@ def _already_done(request: BuildRequest, manifest: Manifest | None) -> BuildResu
     return BuildResult.of(request.store, "unchanged", manifest, done)
 
 
-def _plan_settings(given: Input, job: JobSettings, task_bytes: int | None) -> dict[str, Any]:
+def _plan_settings(given: Input, settings: JobSettings, task_bytes: int | None) -> dict[str, Any]:
     """The settings that shape the records, which a rerun must repeat. Where it runs, and `max_errors`, may change."""
-    settings: dict[str, Any] = {"source": given.name, "source_code": given.digest, **job.output.to_json()}
-    if job.transform:
-        name = "batch_transform" if job.batched else "transform"
-        settings |= {name: job.transform.name, f"{name}_code": job.transform.digest}
-    settings |= {"shuffle": job.seed is not None, "seed": job.seed, "task_size": task_bytes}
-    settings |= asdict(given.options)
-    return {name: value for name, value in settings.items() if value is not None and value is not False}
+    stored: dict[str, Any] = {"source": given.name, "source_code": given.digest, **settings.output.to_json()}
+    if settings.transform:
+        name = "batch_transform" if settings.batched else "transform"
+        stored |= {name: settings.transform.name, f"{name}_code": settings.transform.digest}
+    stored |= {"shuffle": settings.seed is not None, "seed": settings.seed, "task_size": task_bytes}
+    stored |= asdict(given.options)
+    return {name: value for name, value in stored.items() if value is not None and value is not False}
 
 
-def _needs_one_process(job: JobSettings, sizing: Sizing) -> bool:
+def _needs_one_process(settings: JobSettings, sizing: Sizing) -> bool:
     """Whether the work cannot be sent to worker processes, or is not worth sending."""
-    if job.source_object is not None and sizing.plain:
+    if settings.source_object is not None and sizing.plain:
         return True  # copying the data to a worker is as much work as writing it
-    if job.source_object is not None or (job.transform and not isinstance(job.transform.target, str)):
+    if settings.source_object is not None or (settings.transform and not isinstance(settings.transform.target, str)):
         import cloudpickle
 
         try:
-            cloudpickle.dumps((job.transform, job.source_object))
+            cloudpickle.dumps((settings.transform, settings.source_object))
         except Exception as error:
-            warnings.warn(
-                f"building in one process: the transform or source cannot be pickled ({error}).", stacklevel=3
-            )
+            message = f"building in one process: the transform or source cannot be pickled ({error})."
+            warnings.warn(message, stacklevel=3)
             return True
     return False

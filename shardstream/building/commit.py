@@ -182,9 +182,10 @@ def _leftovers(store: Store, id: BuildId, manifest: Manifest) -> tuple[list[str]
     def is_over(key: str, generation: int) -> bool:
         return key == id.key and (key == FIRST_KEY or generation <= id.generation)
 
+    own_plan = f"{PLANS}/{id.key}-{id.generation}."
     strays, work_files = [], []
     for path, *_ in store.list(META_DIR if id.key == INDEX_KEY else ""):
-        final = unfinished_name(path)
+        final = unfinished_name(path)  # what a temporary file would have been named
         if path.startswith(f"{WORK}/"):
             name, _, rest = (final or path).removeprefix(f"{WORK}/").partition("/")
             owner = BuildId.parse(name)
@@ -194,12 +195,6 @@ def _leftovers(store: Store, id: BuildId, manifest: Manifest) -> tuple[list[str]
         elif found := SHARD_NAME.search(path):
             if is_over(found["key"], int(found["generation"])) and (final or found[0] not in used):
                 strays.append(path)
-        elif final and (
-            final.startswith(f"{PLANS}/{id.key}-{id.generation}.") or _is_published_manifest(final, manifest)
-        ):
+        elif final and (final.startswith(own_plan) or manifest_path(1) <= final <= manifest_path(manifest.version)):
             work_files.append(path)
     return strays, work_files
-
-
-def _is_published_manifest(path: str, manifest: Manifest) -> bool:
-    return manifest_path(1) <= path <= manifest_path(manifest.version)

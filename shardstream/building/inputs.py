@@ -7,7 +7,7 @@ import os
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -34,30 +34,25 @@ _CUT_ANYWHERE = ("files", "code", "object")  # kinds of source whose pieces can 
 _FEW_PIECES = 16  # a shuffle that draws on fewer pieces at once is coarse
 
 
-@dataclass(frozen=True)
 class Input:
     """A build's source as the caller gave it: paths or URLs, a `file.py:name` spec, or a Python object."""
 
-    source: Any
-    options: SourceOptions
-    storage_options: Mapping[str, Any] | None
-    name: str  # the same on every machine, and free of secrets
-    urls: Sequence[str] = ()
-    code: Code | None = None  # of a `file.py:name` source
-    source_object: Any = None  # the source, if it is a Python object
-
-    @classmethod
-    def checked(cls, source: Any, options: SourceOptions, storage_options: Mapping[str, Any] | None) -> Input:
+    def __init__(self, source: Any, options: SourceOptions, storage_options: Mapping[str, Any] | None) -> None:
+        self.source, self.options, self.storage_options = source, options, storage_options
+        self.code: Code | None = None  # of a `file.py:name` source
+        self.source_object: Any = None  # the source, if it is a Python object
+        self.urls: list[str] = []
         if usercode.is_spec(source) and not os.path.exists(source):
-            code = Code.of(source)
-            return cls(source, options, storage_options, code.name, code=code)
-        if source is None or (isinstance(source, list | tuple) and not source):
+            self.code = Code.of(source)
+            self.name = self.code.name  # every name is the same on every machine, and free of secrets
+        elif source is None or (isinstance(source, list | tuple) and not source):
             raise no_records(f"the source is {source!r}")
-        if is_object(source):
-            return cls(source, options, storage_options, f"a {type(source).__name__} in memory", source_object=source)
-        urls = [parse(path).url for path in (source if isinstance(source, list | tuple) else [source])]
-        more = f" and {len(urls) - 1} more ({digest(ascii(urls).encode())})" * (len(urls) > 1)
-        return cls(source, options, storage_options, urls[0] + more, urls)
+        elif is_object(source):
+            self.source_object, self.name = source, f"a {type(source).__name__} in memory"
+        else:
+            urls = self.urls = [parse(path).url for path in (source if isinstance(source, list | tuple) else [source])]
+            more = f" and {len(urls) - 1} more ({digest(ascii(urls).encode())})" * (len(urls) > 1)
+            self.name = urls[0] + more
 
     @property
     def worker_options(self) -> Mapping[str, Any] | None:
@@ -99,15 +94,15 @@ class Input:
             if _inside(out.url, url):
                 raise _overlap(out, url)
 
-    def task_list(self, job: JobSettings, sizing: Sizing, out: Store) -> TaskList:
-        declared = None if job.transform else job.output.schema
+    def task_list(self, settings: JobSettings, sizing: Sizing, out: Store) -> TaskList:
+        declared = None if settings.transform else settings.output.schema
         listing = plan_source(
             self.source,
             self.options,
             self.storage_options,
             piece_bytes=sizing.piece_bytes,
             declared=declared,
-            transformed=job.transform is not None,
+            transformed=settings.transform is not None,
         )
         for note in listing.notes:
             warnings.warn(note, stacklevel=2)
@@ -119,11 +114,11 @@ class Input:
             lead = _real(out.url).removeprefix(_real(root)).lstrip("/")
             if lead and any(piece.path.startswith(f"{lead}/") for piece in pieces):
                 raise _overlap(out, self.name)
-        if listing.schema and not job.transform and not declared:
+        if listing.schema and not settings.transform and not declared:
             spec["output_schema"] = [replace(column, encoding="").to_json() for column in listing.schema]
-        if job.seed is not None and spec["kind"] not in _CUT_ANYWHERE:
+        if settings.seed is not None and spec["kind"] not in _CUT_ANYWHERE:
             _warn_if_coarse(pieces, sizing)
-        tasks = _group_into_tasks(pieces, sizing, job.seed)
+        tasks = _group_into_tasks(pieces, sizing, settings.seed)
         weights = [max(sum(piece.weight for piece in task), 1) for task in tasks]
         return TaskList(spec, listing.fingerprint, tasks, weights, sizing.keep_bytes(weights))
 

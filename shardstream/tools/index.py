@@ -54,7 +54,7 @@ def index(
     progress: Callable[[Progress], None] | None = None,
 ) -> BuildResult:
     """Index shards, or with `files` save a listing of loose objects, in `out` or else in the source's own folder."""
-    placement = Placement.checked(engine, workers, address, task_index, task_count)
+    placement = Placement(engine, workers, address, task_index, task_count)
     if files and text_index:
         raise UsageError("--text-index is for TFRecord shards. Leave it out with --files.")
     data = expand_lazily(source, storage_options)[0]

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 from shardstream.building.engines.array import find_share
 from shardstream.building.engines.local import InProcess, Processes
 from shardstream.building.jobs import Engine, Job
@@ -13,19 +11,12 @@ from shardstream.workers.processes import usable_cpus
 from shardstream.workers.ray.cluster import import_ray
 
 
-@dataclass(frozen=True)
 class Placement:
     """Where a run's tasks go: the arguments that choose an engine, checked."""
 
-    engine: str
-    workers: int | None
-    address: str | None
-    share: tuple[int, int]  # this machine's index, and the number of machines
-
-    @classmethod
-    def checked(
-        cls, engine: str, workers: int | None, address: str | None, task_index: int | None, task_count: int | None
-    ) -> Placement:
+    def __init__(
+        self, engine: str, workers: int | None, address: str | None, task_index: int | None, task_count: int | None
+    ) -> None:
         if engine not in ("local", "ray"):
             raise UsageError(f"{engine!r} is not an engine. Choose local or ray; for an array job, give --task-count.")
         if engine == "ray":
@@ -34,8 +25,9 @@ class Placement:
             import_ray()
         elif address is not None:
             raise UsageError("--address names a Ray cluster. Add --engine ray.")
-        workers = None if workers is None else whole_number("--workers", workers, 1)
-        return cls(engine, workers, address, find_share(task_index, task_count))
+        self.engine, self.address = engine, address
+        self.workers = None if workers is None else whole_number("--workers", workers, 1)
+        self.share = find_share(task_index, task_count)  # this machine's index, and the number of machines
 
     def start(self, job: Job, *, plain: bool, light: bool) -> Engine:
         """A `plain` job runs none of the user's code, and a `light` one is not worth a second process."""
