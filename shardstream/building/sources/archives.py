@@ -16,6 +16,7 @@ from shardstream.building.sources.base import (
     BATCH_BYTES,
     MAX_RECORD_BYTES,
     TO_END,
+    Cutter,
     OnError,
     Piece,
     Planning,
@@ -93,21 +94,20 @@ def _members(stream: InputStream, start: int, stop: int) -> Iterator[tuple[int, 
 
 
 def plan(planning: Planning) -> list[Piece]:
-    def cut(stream: InputStream, step: int) -> list[Piece]:
-        pieces, start, last = [], 0, None
+    def cut(stream: InputStream, cutter: Cutter) -> list[Piece]:
+        last = None
         for offset, key, suffix, _ in _members(stream, 0, TO_END):
-            if suffix and key != last and offset - start >= step:
-                pieces.append(Piece.of(stream.entry, start, offset, offset - start))
-                start = offset
-            last = key if suffix else last
-        return [*pieces, Piece.of(stream.entry, start, TO_END, stream.position - start)]
+            if suffix and key != last:
+                cutter.add(offset)
+                last = key
+        return cutter.finish(stream.position)
 
     return cut_streams(planning, cut, text=False)
 
 
 class TarReader(StreamReader):
     def new_stream(self, entry: Entry) -> InputStream:
-        return InputStream(self.store, entry, text=False)
+        return InputStream(self.store, entry)
 
     def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         records: list[dict[str, Any]] = []

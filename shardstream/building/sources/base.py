@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,27 +89,29 @@ class Planning:
 
 
 class Cutter:
-    """Cuts a file at record boundaries as it is scanned."""
+    """Cuts a file into pieces of at least `step` bytes, as a scan of it finds where records start."""
 
-    def __init__(self, entry: Entry, step: int, start: int, first: int) -> None:
-        self._entry, self._step = entry, step
-        self._start, self._first, self._end = start, first, start
+    def __init__(self, entry: Entry, step: int, start: int = 0, first: int = 0) -> None:
+        self._entry, self._step, self._start, self._first = entry, step, start, first
         self._pieces: list[Piece] = []
 
-    def add(self, offsets: np.ndarray, numbers: np.ndarray, size: int) -> None:
-        """Take the next `size` bytes, in which the records so numbered start at `offsets`."""
-        self._end += size
+    def add(self, offset: int, number: int = 0) -> None:
+        """The record or line `number` starts at `offset`."""
+        if offset - self._start >= self._step:
+            self._cut(offset)
+            self._first = number
+
+    def add_many(self, offsets: np.ndarray, numbers: np.ndarray) -> None:
         while (row := int(np.searchsorted(offsets, self._start + self._step))) < len(offsets):
-            self._cut(int(offsets[row]))
-            self._first = int(numbers[row])
+            self.add(int(offsets[row]), int(numbers[row]))
 
     def _cut(self, offset: int) -> None:
         self._pieces.append(Piece.of(self._entry, self._start, offset, offset - self._start, self._first))
         self._start = offset
 
-    def finish(self) -> list[Piece]:
-        if self._end > self._start:
-            self._cut(self._end)
+    def finish(self, end: int) -> list[Piece]:
+        if end > self._start:
+            self._cut(end)
         return self._pieces
 
 
@@ -159,8 +162,9 @@ def record_values(array: pa.Array, column: Column) -> Any:
 
 def _as_dict(pairs: list[tuple[Any, Any]] | None) -> Any:
     """A map that repeats a key, or whose keys are lists, stays a list of pairs."""
-    hashable = pairs is not None and not any(isinstance(key, (list, dict)) for key, _ in pairs)
-    return found if hashable and len(found := dict(pairs or ())) == len(pairs or ()) else pairs
+    if pairs is None or any(isinstance(key, (list, dict)) for key, _ in pairs):
+        return pairs
+    return found if len(found := dict(pairs)) == len(pairs) else pairs
 
 
 def _in_python_range(times: pa.Array) -> bool:
@@ -175,6 +179,11 @@ class SourceReader:
         self.store = store
         self.options = options
         self.spec = spec
+
+    @cached_property
+    def schema(self) -> Schema:
+        """The columns that planning found, for the kinds whose files have types of their own."""
+        return tuple(map(Column.from_json, self.spec["columns"]))
 
     def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
         """The batches' weights add up to about that of the pieces."""

@@ -18,6 +18,8 @@ _LOOKAHEAD = 16  # a token that is cut by the end of the buffer fails, or parses
 
 def spans_lines(head: bytes, kind: str) -> bool:
     """Whether a file that starts with `head` is other than JSON Lines, whatever its name says."""
+    if kind == "text":
+        return False
     first, *rest = re.split(rb"[\r\n]", head.lstrip(), maxsplit=1)
     first = first.rstrip()
     if first.startswith(b"["):
@@ -68,7 +70,7 @@ class _Text:
         if held > MAX_RECORD_BYTES:
             raise self.error(f"a JSON value is longer than {MAX_RECORD_BYTES} bytes, which is the limit. Split it.")
         wanted = max(BATCH_BYTES, held)
-        data = self._stream.read(wanted if self._stop == TO_END else min(wanted, self._stop - self._stream.position))
+        data = self._stream.read_before(self._stop, wanted)
         self._ended = len(data) < wanted
         if self._lines is not None:
             self._lines += self._text.count("\n", 0, self._at)

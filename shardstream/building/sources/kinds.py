@@ -39,7 +39,7 @@ def _content_kind(store: Store, entry: Entry) -> str | None:
     try:
         if (kind := kind_among_shards(store, entry)) in SHARD_FORMATS:
             return kind
-        head = InputStream(store, entry, text=False).head
+        head = InputStream(store, entry).head
     except DataError:
         return None
     if head[257:262] == b"ustar":

@@ -18,6 +18,7 @@ from shardstream.building.sources.base import (
     BATCH_ROWS,
     MAX_RECORD_BYTES,
     TO_END,
+    Cutter,
     OnError,
     Piece,
     Place,
@@ -46,15 +47,13 @@ def plan(planning: Planning) -> list[Piece]:
     if planning.facts["typed"]:
         _note_unseen_keys(planning)
 
-    def cut(stream: InputStream, step: int) -> list[Piece] | None:
-        if kind == "text" or not spans_lines(stream.head, kind):
+    def cut(stream: InputStream, cutter: Cutter) -> list[Piece] | None:
+        if not spans_lines(stream.head, kind):
             return None
-        pieces, start, first = [], 0, 0
         for number, (offset, _, _) in enumerate(iter_values(stream, 0, TO_END, scanning=True)):
-            if number and offset - start >= step:
-                pieces.append(Piece.of(stream.entry, start, offset, offset - start, first))
-                start, first = offset, number
-        return [*pieces, Piece.of(stream.entry, start, TO_END, stream.position - start, first)]
+            if number:  # the first piece holds the first value, whatever precedes it
+                cutter.add(offset, number)
+        return cutter.finish(stream.position)
 
     return cut_streams(planning, cut, text=True)
 
@@ -98,8 +97,7 @@ def iter_lines(stream: InputStream, start: int, stop: int) -> Iterator[list[byte
     stream.seek(max(0, start - 1))
     tail = _through_line_end(stream, end) if start else b""
     while stop == TO_END or stream.position < stop:
-        data = stream.read(BATCH_BYTES if stop == TO_END else min(BATCH_BYTES, stop - stream.position))
-        if not data:
+        if not (data := stream.read_before(stop, BATCH_BYTES)):
             return
         tail = data[-1:] if data.endswith(end) else data[-1:] + _through_line_end(stream, end)
         yield (data + tail[1:]).removesuffix(end).split(end)
@@ -112,14 +110,13 @@ class LineReader(StreamReader):
         return [Column.from_json(stored) for stored in self.spec["types"]]
 
     def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
-        name, kind = self.store.locate(piece.path), self.spec["kind"]
-        if kind != "text" and spans_lines(stream.head, kind):
+        kind = self.spec["kind"]
+        if spans_lines(stream.head, kind):
             values = enumerate(iter_values(stream, piece.start, piece.stop))
             found: Iterator[_Found] = ((number, value, size) for number, (_, value, size) in values)
-
-            place = _item_places(name, piece.first)
+            place = _item_places(stream.name, piece.first)
         else:
-            place = self._line_places(piece)
+            place = self._line_places(stream.name, piece)
             found = self._lines(stream, piece, place, on_error)
         if self.options.records_at not in (None, "."):
             found, place = unwrapped(found, self.options.records_at, place, on_error)
@@ -170,17 +167,18 @@ class LineReader(StreamReader):
                 else:
                     yield number, value, len(line) + 1
 
-    def _line_places(self, piece: Piece) -> Place:
-        name, before = self.store.locate(piece.path), [] if piece.start else [0]
+    def _line_places(self, name: str, piece: Piece) -> Place:
+        before = None if piece.start else 0  # the lines before the piece, counted only if a message needs them
 
         def place(number: int) -> str:
+            nonlocal before
             if piece.start > _MAX_COUNTED_BYTES:
                 return f"{name}, line {number + 1} of those that start at byte {piece.start} or later"
-            if not before:
+            if before is None:
                 stream = self.new_stream(piece.entry)
-                sizes = (min(16 * HEAD_BYTES, piece.start - 1 - at) for at in range(0, piece.start, 16 * HEAD_BYTES))
-                before.append(1 + sum(stream.read(size).count(_line_end(stream)) for size in sizes))
-            return f"{name}, line {before[0] + number + 1}"
+                parts = iter(lambda: stream.read_before(piece.start - 1, 16 * HEAD_BYTES), b"")
+                before = 1 + sum(part.count(_line_end(stream)) for part in parts)
+            return f"{name}, line {before + number + 1}"
 
         return place
 

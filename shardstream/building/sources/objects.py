@@ -26,6 +26,7 @@ from shardstream.storage.documents import digest
 from shardstream.workers import usercode
 
 _SAMPLES = 8
+_UNNAMED = "the source"
 
 
 def is_object(source: Any) -> bool:
@@ -47,15 +48,15 @@ def as_record(item: Any) -> Any:
     return dict(zip(names, item, strict=False))
 
 
-def _make(code: str) -> Any:
-    function = usercode.load(code)
-    try:
-        return function()
-    except (Exception, SystemExit) as error:
-        raise TransformError(f"{code} failed: {usercode.describe_failure(error)}") from error
-
-
-def _usable(dataset: Any, name: str) -> Any:
+def _load(code: str | None, dataset: Any) -> Any:
+    """What `code` returns, or else `dataset`, as an Arrow table or as something with `len` and indexing."""
+    name = code or _UNNAMED
+    if code:
+        function = usercode.load(code)
+        try:
+            dataset = function()
+        except (Exception, SystemExit) as error:
+            raise TransformError(f"{code} failed: {usercode.describe_failure(error)}") from error
     if isinstance(dataset, pa.RecordBatch):
         return pa.Table.from_batches([dataset])
     if is_frame(dataset):
@@ -87,12 +88,11 @@ def _weight(value: Any, depth: int = 0) -> int:
 
 def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], list[Piece]]:
     """Of code, the pieces' stamp is the text of its file. Of data in memory, it is the content."""
-    is_code = isinstance(source, str)
-    name = source if is_code else "the source"
-    dataset = _usable(_make(source) if is_code else source, name)
+    code = source if isinstance(source, str) else None
+    dataset = _load(code, source)
     count = len(dataset)
     if not count:
-        raise DataError(f"{name} has no records. Check what it reads.")
+        raise DataError(f"{code or _UNNAMED} has no records. Check what it reads.")
     if isinstance(dataset, pa.Table):
         weight = dataset.nbytes
     else:
@@ -104,7 +104,7 @@ def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], lis
                 continue
         weight = count * sum(weights) // max(len(weights), 1)
     weight = max(weight, count)
-    if is_code:
+    if code:
         path = usercode.locate(source)
         facts, stamp = {"kind": "code", "code": source}, digest(path.read_bytes()) if path else ""
     else:
@@ -143,11 +143,11 @@ def _batch_stamp(batch: Any) -> str:
 class ObjectReader:
     def __init__(self, spec: Mapping[str, Any], held: Any) -> None:
         self._code, self._held = spec.get("code"), held
-        self._name = self._code or "the source"
+        self._name = self._code or _UNNAMED
 
     @cached_property
     def _dataset(self) -> Any:
-        return _usable(_make(self._code) if self._code else self._held, self._name)
+        return _load(self._code, self._held)
 
     def close(self) -> None:
         self.__dict__.pop("_dataset", None)

@@ -47,15 +47,15 @@ class SourceOptions:
             if isinstance(given, (list, tuple, dict)):
                 parts = [f"{key}:{kind}" for key, kind in given.items()] if isinstance(given, dict) else given
                 if name != "column_types" and any("," in str(part) for part in parts):
-                    raise UsageError(f"{_flag(name)} cannot take a name with a comma in it. Rename that one.")
+                    raise UsageError(f"{flag_name(name)} cannot take a name with a comma in it. Rename that one.")
                 object.__setattr__(self, name, ",".join(map(str, parts)))
         for name in _TEXT_OPTIONS:
             if not isinstance(getattr(self, name), (str, type(None))):
-                raise UsageError(f"{_flag(name)} takes text, not {getattr(self, name)!r}.")
+                raise UsageError(f"{flag_name(name)} takes text, not {getattr(self, name)!r}.")
         for name in ("skip_rows", "header_rows", "skip_footer"):
             count = getattr(self, name)
             if count is not None and (type(count) is not int or not 0 <= count <= MAX_SKIPPED_ROWS):
-                raise UsageError(f"{_flag(name)} takes a whole number from 0 to {MAX_SKIPPED_ROWS}, not {count!r}.")
+                raise UsageError(f"{flag_name(name)} takes a whole number from 0 to {MAX_SKIPPED_ROWS}, not {count!r}.")
         if self.input_format is not None:
             name = self.input_format.lower()
             object.__setattr__(self, "input_format", _FORMAT_ALIASES.get(name, name))
@@ -86,7 +86,7 @@ class SourceOptions:
                 ) from None
 
 
-def _flag(name: str) -> str:
+def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 

@@ -18,7 +18,6 @@ from shardstream.building.sources.base import (
     record_places,
     report_file,
 )
-from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.caching import SharedCache
@@ -88,27 +87,20 @@ class ParquetFileReader(SourceReader):
         return footer_cache()
 
     @cached_property
-    def _schema(self) -> Schema:
-        return tuple(map(Column.from_json, self.spec["columns"]))
-
-    @cached_property
     def _shards(self) -> SharedCache[Shard]:
         return SharedCache(_KEPT_SHARDS, lambda _: 1)
 
     def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
+        name, start = self.store.locate(piece.path), piece.start
         try:
             shard = self._shards.get(piece.entry, lambda: describe(self.store, piece.entry, thorough=False).shard)
         except DataError as error:
             if piece.stop != TO_END:
                 raise
-            return report_file(self.store.locate(piece.path), error, on_error)
-        name, start, stop = (
-            self.store.locate(piece.path),
-            piece.start,
-            shard.records if piece.stop == TO_END else piece.stop,
-        )
-        for batch in iter_arrow(self.store, shard, self._schema, start, stop, self._footers):
+            return report_file(name, error, on_error)
+        stop = shard.records if piece.stop == TO_END else piece.stop
+        for batch in iter_arrow(self.store, shard, self.schema, start, stop, self._footers):
             if len(batch):
                 weight = piece.weight * len(batch) // (stop - piece.start)
-                yield SourceBatch(batch, record_places(name, start), weight, self._schema)
+                yield SourceBatch(batch, record_places(name, start), weight, self.schema)
                 start += len(batch)

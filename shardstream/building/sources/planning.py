@@ -12,7 +12,7 @@ from typing import Any
 from shardstream.building.inference import OTHERS, parse_schema
 from shardstream.building.sources import archives, datasets, files, kinds, lines, objects, parquet, tfrecords
 from shardstream.building.sources.base import Piece, Planning, SourceReader
-from shardstream.building.sources.options import SourceOptions
+from shardstream.building.sources.options import SourceOptions, flag_name
 from shardstream.building.sources.tables import source as tables
 from shardstream.columns.schema import Schema
 from shardstream.datasets.finding import name_source, refuse_stale_shards
@@ -93,7 +93,7 @@ def _check_options(kind: str, options: SourceOptions) -> None:
     for option in fields(options):
         if option.name not in ("input_format", *_KINDS[kind][2]) and getattr(options, option.name) != option.default:
             raise UsageError(
-                f"--{option.name.replace('_', '-')} means nothing for this source, which is read as {kind}. "
+                f"{flag_name(option.name)} means nothing for this source, which is read as {kind}. "
                 "Leave it out, or name the kind of input with --input-format."
             )
 

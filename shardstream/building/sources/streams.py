@@ -20,6 +20,7 @@ import pyarrow as pa
 from shardstream.building.sources.base import (
     BATCH_BYTES,
     TO_END,
+    Cutter,
     OnError,
     Piece,
     Planning,
@@ -65,7 +66,7 @@ _NOT_TEXT = {
 class InputStream:
     """A cursor in one file. `head` holds the first HEAD_BYTES or more."""
 
-    def __init__(self, store: Store, entry: Entry, *, text: bool, encoding: str | None = None) -> None:
+    def __init__(self, store: Store, entry: Entry, *, text: bool = False, encoding: str | None = None) -> None:
         self.entry, self.name = entry, store.locate(entry.path)
         self._store, self._text, self._encoding = store, text, encoding
         self._front = store.read(entry.path, 0, min(entry.size, HEAD_BYTES))
@@ -73,20 +74,19 @@ class InputStream:
 
     def _open(self) -> None:
         self._raw = _Counted(self._store, self.entry, self._front)
-        opener = self.decompressor(self._front)
-        self._file = opener(self._raw) if opener else self._raw
+        self._file = self._decompressed() or self._raw
         self._expanded = self._mark_bytes = self.position = 0
         self._decoder: codecs.IncrementalDecoder | None = None
         head = self._pull(HEAD_BYTES)
         refuse_lfs_pointer(head, self.name)
         if self._text:
             head = self._start_text(head)
-        self.seekable = opener is None and self._decoder is None
+        self.seekable = self._file is self._raw and self._decoder is None
         self.head, self._held = head, bytearray(head)
 
-    def decompressor(self, front: bytes) -> Callable[[Any], Any] | None:
-        """What makes a file of the decompressed bytes from one of the stored bytes."""
-        return next((opener for magic, opener in _COMPRESSIONS.items() if front.startswith(magic)), None)
+    def _decompressed(self) -> Any:
+        """A file object of the decompressed bytes, or None if the file is not compressed."""
+        return next((wrap(self._raw) for magic, wrap in _COMPRESSIONS.items() if self._front.startswith(magic)), None)
 
     def _start_text(self, head: bytes) -> bytes:
         mark, encoding = next(((mark, name) for mark, name in _MARKS if head.startswith(mark)), (b"", self._encoding))
@@ -135,6 +135,10 @@ class InputStream:
         del self._held[:count]
         self.position += len(taken)
         return taken
+
+    def read_before(self, stop: int, count: int) -> bytes:
+        """`read`, but not past the offset `stop`, which may be TO_END."""
+        return self.read(count if stop == TO_END else max(0, min(count, stop - self.position)))
 
     def unread(self, data: bytes) -> None:
         """Put back the bytes that were read last."""
@@ -241,13 +245,15 @@ class StreamReader(SourceReader):
     def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         kept, self._stream = self._stream, None  # one that fails is not kept
         stream = kept if kept and kept.entry == piece.entry else self._opened(piece.entry)
-        if (yield from self._read_opened(stream, piece, on_error)) and isinstance(stream, InputStream):
-            self._stream = stream
+        self._stream = yield from self._read_opened(stream, piece, on_error)
 
     def _read_opened(
         self, stream: InputStream | DataError, piece: Piece, on_error: OnError
-    ) -> Generator[SourceBatch, None, bool]:
-        """A whole file that fails before any of it is passed on is one bad input. Later, records would go missing."""
+    ) -> Generator[SourceBatch, None, InputStream | None]:
+        """Returns the stream, unless it failed.
+
+        A whole file that fails before any of it is passed on is one bad input. Later, records would go missing.
+        """
         skippable = (piece.start, piece.stop) == (0, TO_END)
 
         def report(place: str, error: Exception) -> None:
@@ -265,8 +271,8 @@ class StreamReader(SourceReader):
             if not skippable:
                 raise
             report_file(self.store.locate(piece.path), error, on_error)
-            return False
-        return True
+            return None
+        return stream
 
     def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         raise NotImplementedError
@@ -276,12 +282,11 @@ class StreamReader(SourceReader):
 
 
 def cut_streams(
-    planning: Planning, cut: Callable[[InputStream, int], list[Piece] | None], *, text: bool
+    planning: Planning, cut: Callable[[InputStream, Cutter], list[Piece] | None], *, text: bool
 ) -> list[Piece]:
     """Pieces of all files. `cut` takes a stream and a step; where it gives None, the file is lines."""
     store, entries = planning.store, planning.entries
-    stored = sum(entry.size for entry in entries)
-    small = planning.steps(stored)[0] // 8  # too small to cut even if it is compressed, so not worth a request
+    small = planning.fine_step // 8  # too small to cut even if it is compressed, so not worth a request
 
     def measure(entry: Entry) -> tuple[int, bool]:
         if entry.size <= small:
@@ -302,7 +307,7 @@ def cut_streams(
             return [Piece.of(entry, 0, TO_END, length)]
         try:
             stream = InputStream(store, entry, text=text, encoding=planning.options.encoding)
-            found = cut(stream, wanted)
+            found = cut(stream, Cutter(entry, wanted))
         except DataError:
             if length > BATCH_BYTES:
                 raise

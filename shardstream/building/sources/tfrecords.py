@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -21,7 +21,6 @@ from shardstream.building.sources.base import (
 )
 from shardstream.building.sources.datasets import to_batch
 from shardstream.building.sources.streams import InputStream, StreamReader
-from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.tfrecord import layout, merge, sniff
@@ -30,7 +29,7 @@ from shardstream.formats.tfrecord.streams import Frames, Inflater, detect_compre
 from shardstream.formats.tfrecord.survey import Survey
 from shardstream.manifest import Shard
 from shardstream.native.codec import Status
-from shardstream.storage import Entry, Store
+from shardstream.storage import Entry
 
 _BYTES_NAME = "data"
 
@@ -49,36 +48,30 @@ class _Inflated:
 class _RecordStream(InputStream):
     """A record's length can look like the start of compressed data, so TFRecord's own test comes first."""
 
-    def __init__(self, store: Store, entry: Entry) -> None:
-        super().__init__(store, entry, text=False)
-
-    def decompressor(self, front: bytes) -> Callable[[Any], Any] | None:
-        if not sniff(front, self.entry.size) and (other := super().decompressor(front)):
+    def _decompressed(self) -> Any:
+        if not sniff(self._front, self.entry.size) and (other := super()._decompressed()):
             return other
-        compression = detect_compression(self._store, self.entry)
+        compression, raw = detect_compression(self._store, self.entry), self._raw
 
-        def inflated(raw: Any) -> _Inflated:
-            def read(start: int, stop: int) -> bytes:
-                raw.position = start
-                return bytes(raw.read(stop - start))
+        def read(start: int, stop: int) -> bytes:
+            raw.position = start
+            return bytes(raw.read(stop - start))
 
-            return _Inflated(Inflater(read, self.entry.size, compression, self.name))
-
-        return None if compression == "none" else inflated
+        return None if compression == "none" else _Inflated(Inflater(read, self.entry.size, compression, self.name))
 
 
-def _stretches(stream: InputStream, start: int, stop: int, first: int) -> Iterator[Frames]:
+def _iter_frames(stream: InputStream, start: int, stop: int, first: int) -> Iterator[Frames]:
     """The verified records in [start, stop), the first of which has the number `first`."""
     stream.seek(start)
     data = b""
     while True:
         wanted = max(BATCH_BYTES if start else 2**16, len(data))
-        fresh = stream.read(wanted if stop == TO_END else min(wanted, stop - stream.position))
+        fresh = stream.read_before(stop, wanted)
         data += fresh
-        status, stretch = scan_frames(memoryview(data), first, start)
-        if len(stretch.places):
-            yield stretch
-        data, start, first = data[len(stretch.data) :], start + len(stretch.data), first + len(stretch.places)
+        status, frames = scan_frames(memoryview(data), first, start)
+        if len(frames.places):
+            yield frames
+        data, start, first = data[len(frames.data) :], start + len(frames.data), first + len(frames.places)
         if status not in (Status.SCANNED, Status.CUT_SHORT) or (data and len(fresh) < wanted):
             raise frame_error(status, f"{stream.name}: record {first}, at byte {start}")
         if len(fresh) < wanted:
@@ -90,14 +83,13 @@ def plan(planning: Planning) -> list[Piece]:
 
     def scan(entry: Entry) -> tuple[list[Piece], bool, Description]:
         stream = _RecordStream(planning.store, entry)
-        survey, cutter = Survey(stream.name), Cutter(entry, step, 0, 0)
-        for stretch in _stretches(stream, 0, TO_END, 0):
-            cutter.add(
-                stretch.places + stretch.offset, stretch.first + np.arange(len(stretch.places)), len(stretch.data)
-            )
+        survey, cutter = Survey(stream.name), Cutter(entry, step)
+        for frames in _iter_frames(stream, 0, TO_END, 0):
+            cutter.add_many(frames.places + frames.offset, frames.first + np.arange(len(frames.places)))
             if not as_bytes:
-                survey.add(stretch)
-        return cutter.finish(), stream.seekable, Description(Shard(entry.path, 0, 0, (), ""), {}, survey.findings())
+                survey.add(frames)
+        found = Description(Shard(entry.path, 0, 0, (), ""), {}, survey.findings())
+        return cutter.finish(stream.position), stream.seekable, found
 
     scanned = planning.store.map(scan, planning.entries)
     described = [found for _, _, found in scanned]
@@ -116,19 +108,15 @@ def plan(planning: Planning) -> list[Piece]:
 
 class TFRecordFileReader(StreamReader):
     @cached_property
-    def _schema(self) -> Schema:
-        return tuple(map(Column.from_json, self.spec["columns"]))
-
-    @cached_property
     def _decoder(self) -> Decoder:
-        return Decoder(self._schema, self._schema, self._schema, strict=False)
+        return Decoder(self.schema, self.schema, self.schema, strict=False)
 
     def new_stream(self, entry: Entry) -> InputStream:
         return _RecordStream(self.store, entry)
 
     def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
-        for stretch in _stretches(stream, piece.start, piece.stop, piece.first):
-            batch = to_batch(self._decoder.decode((stretch.data,), stretch.places), self._schema)
+        for frames in _iter_frames(stream, piece.start, piece.stop, piece.first):
+            batch = to_batch(self._decoder.decode((frames.data,), frames.places), self.schema)
             if self.spec["kind"] == "tfrecord-bytes":
                 batch = pa.record_batch(batch.columns, [_BYTES_NAME])
-            yield SourceBatch(batch, record_places(stream.name, stretch.first), len(stretch.data), self._schema)
+            yield SourceBatch(batch, record_places(stream.name, frames.first), len(frames.data), self.schema)

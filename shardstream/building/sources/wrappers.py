@@ -20,8 +20,9 @@ def refuse_wrapper(planning: Planning) -> None:
     entry, alone = planning.entries[0], len(planning.entries) == 1
     try:
         stream = InputStream(planning.store, entry, text=True, encoding=planning.options.encoding)
-        is_object = stream.head.lstrip().startswith(b"{")
-        values = [value for _, value, _ in islice(iter_values(stream, 0, TO_END), 2 * is_object)]
+        if not stream.head.lstrip().startswith(b"{"):
+            return
+        values = [value for _, value, _ in islice(iter_values(stream, 0, TO_END), 2)]
     except DataError:
         return  # reading reports it, where it can be skipped
     if len(values) != 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timezone
 from decimal import Decimal
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ from shardstream.building.sources.base import record_values
 from shardstream.building.sources.options import SourceOptions
 from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError, brief
-from shardstream.columns.schema import Column
+from shardstream.columns.schema import Column, is_string
 
 types = pa.types
 
@@ -90,7 +90,7 @@ def read_cells(cells: pa.Array, reading: CellFormat, options: SourceOptions) -> 
     Finding bad cells is slow, so with more than MAX_SEARCHED_CELLS it raises Misfit instead.
     """
     column = reading.column
-    if not column.shape and column.dtype in (pa.string(), pa.binary()):
+    if not column.shape and is_string(column.dtype):
         cells = pc.utf8_trim_whitespace(cells) if options.trim else cells
         tokens = own_nulls(options) + [""] * column.nullable
         return (blank_to_null(cells, tokens) if tokens else cells).cast(column.dtype), []
@@ -99,21 +99,20 @@ def read_cells(cells: pa.Array, reading: CellFormat, options: SourceOptions) -> 
             return cells.cast(column.dtype), []
         except pa.ArrowInvalid:
             pass  # a missing value, a space or a thousands mark
-    return _salvage(stripped(cells, options), lambda part: _convert(part, reading), column.arrow)
+    return _salvage(stripped(cells, options), reading)
 
 
-def _salvage(
-    cells: pa.Array, convert: Callable[[pa.Array], pa.Array], dtype: pa.DataType
-) -> tuple[pa.Array, list[int]]:
+def _salvage(cells: pa.Array, reading: CellFormat) -> tuple[pa.Array, list[int]]:
+    """Convert the cells, and where that fails, find those to blame by bisection."""
     try:
-        return convert(cells), []
+        return _convert(cells, reading), []
     except (ConversionError, ValueError, ArithmeticError, RecursionError, pa.ArrowException):
         if len(cells) == 1:
-            return pa.nulls(1, dtype), [0]
+            return pa.nulls(1, reading.column.arrow), [0]
         if len(cells) > MAX_SEARCHED_CELLS:
             raise ConversionError from None
     half = len(cells) // 2
-    (left, early), (right, late) = _salvage(cells[:half], convert, dtype), _salvage(cells[half:], convert, dtype)
+    (left, early), (right, late) = _salvage(cells[:half], reading), _salvage(cells[half:], reading)
     return pa.concat_arrays([left, right]), early + [half + row for row in late]
 
 
@@ -174,13 +173,12 @@ def cell_fault(cell: str, reading: CellFormat) -> str:
 
 def retype(values: Sequence[Any], column: Column, options: SourceOptions) -> tuple[list[Any], dict[int, str]]:
     """JSON values as their declared type, read as a table's cells would be, and the cause for each row that fails."""
-    if not column.shape and column.dtype in (pa.string(), pa.binary()):
+    if not column.shape and is_string(column.dtype):
         texts = [v if v is None or isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in values]
         as_text = column.dtype == pa.string()
         return [text if as_text or text is None else text.encode(errors="surrogatepass") for text in texts], {}
     cells = [v if v is None or (isinstance(v, str) and v.isascii()) else json.dumps(v) for v in values]
     reading = CellFormat(column, (options.date_format or "") if types.is_temporal(column.dtype) else "")
     found, wrong = read_cells(pa.array(cells, pa.string()), reading, options)
-    return list(record_values(found, infer_column(column.name, found))), {
-        row: cell_fault(str(cells[row]), reading) for row in wrong
-    }
+    faults = {row: cell_fault(str(cells[row]), reading) for row in wrong}
+    return list(record_values(found, infer_column(column.name, found))), faults

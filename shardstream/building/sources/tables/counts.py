@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from shardstream.building.sources.base import Place
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.tables.cells import MARKS, matches, number_pattern, parse_time, stripped, thousands
+from shardstream.columns.arrays import without_nulls
 
 ISO_TYPES = {"iso date": pa.date32(), "iso time": pa.timestamp("us"), "iso zoned": pa.timestamp("us", "UTC")}
 
@@ -103,15 +104,14 @@ class CellCounts:
         cells.take("number", point | comma)
 
     def _check_iso(self, found: pa.Array, dtype: pa.DataType) -> None:
-        if dtype != pa.date32() and pc.match_substring_regex(found, r"\.\d{7}").true_count:
+        is_date, zone = dtype == pa.date32(), getattr(dtype, "tz", None)
+        if not is_date and pc.match_substring_regex(found, r"\.\d{7}").true_count:
             self.counts["nanoseconds"] += 1
-        for sort, unit in (("invalid us", "us"), ("invalid ns", "ns")):
+        for unit in ("us", "ns"):
             try:
-                found.cast(
-                    dtype if dtype == pa.date32() and unit == "us" else pa.timestamp(unit, getattr(dtype, "tz", None))
-                )
+                found.cast(dtype if is_date and unit == "us" else pa.timestamp(unit, zone))
             except pa.ArrowInvalid:
-                self.counts[sort] += 1
+                self.counts[f"invalid {unit}"] += 1
 
     def _find_spellings(self, cells: _Cells) -> None:
         if self.spellings or not len(cells.left):
@@ -141,7 +141,7 @@ class _Cells:
     def __init__(self, counted: CellCounts, cells: pa.Array, place: Place) -> None:
         self._evidence, self._place = counted, place
         self._rows = np.flatnonzero(np.asarray(cells.is_valid())) if cells.null_count else np.arange(len(cells))
-        self.left = cells.drop_null() if cells.null_count else cells
+        self.left = without_nulls(cells)
 
     def match(self, pattern: str) -> np.ndarray:
         return np.asarray(matches(self.left, pattern)) if len(self.left) else np.zeros(0, bool)

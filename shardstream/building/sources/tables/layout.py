@@ -60,17 +60,15 @@ def find_layout(stream: InputStream, kind: str, options: SourceOptions) -> Table
     finder = _Header(stream.name, data, rows)
     if options.header_rows == 0:
         names = tuple(f"column_{number + 1}" for number in range(_usual_width(rows)[0]))
-        start = at if options.keep_blank_lines else rows[0].start
-        return TableLayout(dialect, names, start, finder.line(start), "", options.keep_blank_lines)
-    index = finder.find() if options.skip_rows is None else 0
-    if options.header_rows is None:
-        finder.refuse_data(index)
-    names = finder.names(index)
-    last = next(islice(split_rows(data, dialect, final, rows[index].start), (options.header_rows or 1) - 1, None), None)
-    start = last.stop if last else len(data)
-    return TableLayout(
-        dialect, names, start, finder.line(start), finder.text(0) if index else "", options.keep_blank_lines
-    )
+        start, title = at if options.keep_blank_lines else rows[0].start, ""
+    else:
+        index = finder.find() if options.skip_rows is None else 0
+        if options.header_rows is None:
+            finder.refuse_data(index)
+        names, header_rows = finder.names(index), options.header_rows or 1
+        last = next(islice(split_rows(data, dialect, final, rows[index].start), header_rows - 1, None), None)
+        start, title = last.stop if last else len(data), finder.text(0) if index else ""
+    return TableLayout(dialect, names, start, finder.line(start), title, options.keep_blank_lines)
 
 
 def _front(stream: InputStream, options: SourceOptions) -> tuple[bytes, bool]:

@@ -17,7 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from shardstream.building.sources.base import BATCH_BYTES, TO_END
+from shardstream.building.sources.base import BATCH_BYTES
 from shardstream.building.sources.streams import InputStream, not_utf8
 from shardstream.errors import DataError
 
@@ -71,8 +71,12 @@ class RowBlock:
     lines: np.ndarray
     faults: list[tuple[int, str]]  # the line and cause of each row that could not be split
     size: int
-    repeats: int = 0  # rows that are gone, of each sort
+    repeats: int = 0  # how many repeats of the header were left out
     blanks: int = 0
+
+
+# What a parser finds in some bytes: the columns, each row's offset, each bad row's offset and cause, the bytes used.
+_Parsed = tuple[list[pa.Array], np.ndarray, list[tuple[int, str]], int]
 
 
 def split_rows(data: bytes, dialect: Dialect, final: bool, at: int = 0) -> Iterator[Row]:
@@ -123,21 +127,20 @@ def iter_chunks(
     data = b""
     while True:
         wanted = max(BATCH_BYTES, len(data))
-        fresh = stream.read(wanted if stop == TO_END else max(0, min(wanted, stop - stream.position)))
+        fresh = stream.read_before(stop, wanted)
         data, final = data + fresh, len(fresh) < wanted
         ends = _line_ends(data)
-        chunk = _split_fast(data, layout, final, ends) or _split_slowly(data, layout, final)
-        chunk.lines = line + np.searchsorted(ends, chunk.offsets, "right")
-        chunk.faults = [(line + int(np.searchsorted(ends, at, "right")), cause) for at, cause in chunk.faults]
-        if strict and (wrong := next((fault for fault in chunk.faults if "not UTF-8" in fault[1]), None)):
+        columns, offsets, faults, size = _split_fast(data, layout, final, ends) or _split_slowly(data, layout, final)
+        faults = [(line + int(np.searchsorted(ends, at, "right")), cause) for at, cause in faults]
+        if strict and (wrong := next((fault for fault in faults if "not UTF-8" in fault[1]), None)):
             raise DataError(f"{stream.name}, line {wrong[0]}: {wrong[1]}")
-        chunk.offsets = chunk.offsets + start
-        if chunk.size:
-            yield _tidied(chunk, layout)
+        if size:
+            lines = line + np.searchsorted(ends, offsets, "right")
+            yield _tidied(RowBlock(columns, offsets + start, lines, faults, size), layout)
         if final:
             return
-        line += int(np.searchsorted(ends, chunk.size, "right"))
-        data, start = data[chunk.size :], start + chunk.size
+        line += int(np.searchsorted(ends, size, "right"))
+        data, start = data[size:], start + size
         if len(data) > MAX_ROW_BYTES:
             raise DataError(
                 f"{stream.name}, line {line}: the row is longer than {MAX_ROW_BYTES} bytes, which is the limit. "
@@ -169,7 +172,7 @@ def _row_ends(data: bytes, dialect: Dialect, final: bool, ends: np.ndarray) -> n
     return np.append(ends, len(data)) if final else ends
 
 
-def _split_fast(data: bytes, layout: TableLayout, final: bool, line_ends: np.ndarray) -> RowBlock | None:
+def _split_fast(data: bytes, layout: TableLayout, final: bool, line_ends: np.ndarray) -> _Parsed | None:
     dialect = layout.dialect
     if not data or data.startswith(b"\xef\xbb\xbf") or (dialect.spaced and dialect.quote and dialect.quote in data):
         return None
@@ -196,10 +199,10 @@ def _split_fast(data: bytes, layout: TableLayout, final: bool, line_ends: np.nda
     columns = [column.chunk(0) if column.num_chunks == 1 else column.combine_chunks() for column in table.columns]
     if dialect.spaced:
         columns[1:] = [pc.utf8_ltrim(column, " ") for column in columns[1:]]
-    return RowBlock(columns, np.append(0, ends[:-1]), ends, [], int(ends[-1]))
+    return columns, np.append(0, ends[:-1]), [], int(ends[-1])
 
 
-def _split_slowly(data: bytes, layout: TableLayout, final: bool) -> RowBlock:
+def _split_slowly(data: bytes, layout: TableLayout, final: bool) -> _Parsed:
     width = len(layout.names)
     needed = max((at + 1 for at, name in enumerate(layout.names) if name), default=width)
     kept, offsets, faults, size = [], [], [], 0
@@ -223,7 +226,7 @@ def _split_slowly(data: bytes, layout: TableLayout, final: bool) -> RowBlock:
     columns = [
         pa.array(cells, pa.binary()).view(pa.string()) for cells in (zip(*kept, strict=True) if kept else [[]] * width)
     ]
-    return RowBlock(columns, np.array(offsets, np.int64), np.zeros(0, np.int64), faults, size)
+    return columns, np.array(offsets, np.int64), faults, size
 
 
 def _wrong_width(found: int, wanted: int, row: bytes) -> str:

@@ -29,9 +29,9 @@ _TOTAL = re.compile(r"(grand |sub-?)?totals?( général)?:?|sum(me)?:?|gesamt(su
 class _TableScan:
     """What reading one file found."""
 
-    layout: TableLayout | None
+    layout: TableLayout
     seekable: bool
-    columns: dict[str, CellCounts] = field(default_factory=dict)
+    columns: dict[str, CellCounts]
     pieces: list[Piece] = field(default_factory=list)
     repeats: int = 0
     blanks: int = 0
@@ -61,11 +61,15 @@ def plan(planning: Planning) -> list[Piece]:
         entries = planning.entries[at : at + _FILES_AT_A_TIME]
         surveys = planning.store.map(lambda entry: _survey(planning, entry, fine_step), entries)
         for entry, survey in zip(entries, surveys, strict=True):
-            if survey.layout is None:
+            if survey is None:
                 notes.setdefault("empty", f"{entry.path} is empty.")
                 continue
             if named and named != set(survey.layout.names) - {""}:
-                _check_overlap(planning, entry, survey.layout, named)
+                if named.isdisjoint(survey.layout.names):
+                    raise DataError(
+                        f"{planning.store.locate(entry.path)} shares no column with the files before it. If it lacks "
+                        "the header, add that. If it is another table, name the files you want with a glob."
+                    )
                 notes.setdefault("columns", f"{entry.path} has other columns than the files before it. Gaps are null.")
             named.update(filter(None, survey.layout.names))
             semicolons &= survey.layout.dialect.delimiter == b";"
@@ -88,14 +92,6 @@ def plan(planning: Planning) -> list[Piece]:
     return planning.final_pieces(cuts)
 
 
-def _check_overlap(planning: Planning, entry: Entry, layout: TableLayout, named: set[str]) -> None:
-    if named.isdisjoint(layout.names):
-        raise DataError(
-            f"{planning.store.locate(entry.path)} shares no column with the files before it. If it lacks the header, "
-            "add that. If it is another table, name the files you want with a glob."
-        )
-
-
 def _check_declared(planning: Planning, columns: dict[str, CellCounts]) -> None:
     unknown = [name for name in planning.facts["typed"] if name not in columns]
     if columns and unknown:
@@ -103,18 +99,19 @@ def _check_declared(planning: Planning, columns: dict[str, CellCounts]) -> None:
         raise UsageError(f"--column-types names {unknown[0]!r}, which the table lacks. Its columns are: {known}.")
 
 
-def _survey(planning: Planning, entry: Entry, step: int) -> _TableScan:
+def _survey(planning: Planning, entry: Entry, step: int) -> _TableScan | None:
+    """Read one file through, to count its cells and cut it into pieces. None if it has no rows."""
     options = planning.options
     stream = InputStream(planning.store, entry, text=True, encoding=options.encoding)
     layout = find_layout(stream, planning.facts["kind"], options)
     if layout is None:
-        return _TableScan(None, True)
+        return None
     survey = _TableScan(layout, stream.seekable, {name: CellCounts() for name in _column_names(layout)})
     cutter = Cutter(entry, step, layout.start, layout.line)
     first = last = None
     stop = find_end(stream, options.skip_footer)
     for chunk in iter_chunks(stream, layout, layout.start, stop, layout.line, strict=options.encoding is None):
-        cutter.add(chunk.offsets, chunk.lines, chunk.size)
+        cutter.add_many(chunk.offsets, chunk.lines)
         survey.repeats += chunk.repeats
         survey.blanks += chunk.blanks
         if not len(chunk.lines):
@@ -123,7 +120,7 @@ def _survey(planning: Planning, entry: Entry, step: int) -> _TableScan:
         for (name, counted), cells in zip(survey.columns.items(), chunk.columns, strict=True):
             counted.observe(cells, place, options, declared=name in planning.declared)
         first, last = first or _row(chunk, 0, place), _row(chunk, len(chunk.lines) - 1, place)
-    survey.pieces = cutter.finish()
+    survey.pieces = cutter.finish(stream.position)
     if first and last:
         _refuse_odd_rows(planning, survey, first, last)
     return survey
