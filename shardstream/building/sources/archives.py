@@ -106,6 +106,8 @@ def plan(planning: Planning) -> list[Piece]:
 
 
 class TarReader(StreamReader):
+    """Reads the samples of WebDataset tar files."""
+
     def new_stream(self, entry: Entry) -> InputStream:
         return InputStream(self.store, entry)
 
@@ -130,6 +132,7 @@ class TarReader(StreamReader):
 
 
 def _samples(stream: InputStream, piece: Piece) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each record of a piece, with what is wrong with it, or "" if nothing is."""
     record: dict[str, Any] = {}
     fault, size = "", 0
     for offset, key, suffix, member in _members(stream, piece.start, piece.stop):

@@ -1,4 +1,7 @@
-"""What every kind of source shares: pieces, batches, and the two functions that a kind provides."""
+"""What every kind of source shares: pieces, batches of records, and the bases for planning and reading.
+
+A *weight* is an estimate of work in bytes. Builds use it to size their tasks and to report progress.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +35,7 @@ _FORWARD_BUDGET_BYTES = 2**29
 
 # Called with the place of a bad line, row or file, and its cause. It returns to skip that input, or raises to stop.
 OnError = Callable[[str, Exception], None]
-Place = Callable[[int], str]
+Place = Callable[[int], str]  # from a row of a batch to where it came from, as in "a.csv, line 7"
 
 
 class Piece(NamedTuple):
@@ -56,21 +59,21 @@ class Piece(NamedTuple):
 
 
 def piece_steps(sizing: Callable[[int], int], total: int) -> tuple[int, int]:
-    """The weight of a piece: in a file that can be entered anywhere, and in one that is read from its front."""
+    """The weight to aim for in a piece: of a seekable file, and of one that can only be read from its start."""
     step = max(1, sizing(total))
     return step, max(step, total // max(_MIN_FORWARD_PIECES, _FORWARD_BUDGET_BYTES // max(total, 1)))
 
 
 @dataclass
 class Planning:
-    """What a kind's `plan` is given. It returns pieces, and may add to `facts` and `notes`."""
+    """The argument of each kind's `plan` function, which returns pieces and may add to `facts` and `notes`."""
 
     store: Store
     entries: Sequence[Entry]
     options: SourceOptions
     sizing: Callable[[int], int]  # from the weight of the whole source to that of a piece
-    declared: Mapping[str, Column]
-    facts: dict[str, Any] = field(default_factory=dict)  # JSON that the kind's reader needs
+    declared: Mapping[str, Column]  # the columns whose types the user gave
+    facts: dict[str, Any] = field(default_factory=dict)  # JSON for the kind's reader; it is stored in the spec
     notes: list[str] = field(default_factory=list)
     transformed: bool = False  # the records go to a transform, not straight into shards
 
@@ -83,7 +86,7 @@ class Planning:
         return self.steps(sum(entry.size for entry in self.entries))[0]
 
     def final_pieces(self, cuts: Sequence[tuple[list[Piece], bool]]) -> list[Piece]:
-        """Join the fine pieces of each file, which come with whether it can be entered anywhere."""
+        """Join the small pieces of a scan to their final size. `cuts` has each file's, and whether it is seekable."""
         step, forward_step = self.steps(sum(piece.weight for pieces, _ in cuts for piece in pieces))
         return [piece for pieces, seekable in cuts for piece in merged(pieces, step if seekable else forward_step)]
 
@@ -116,7 +119,7 @@ class Cutter:
 
 
 class SourceBatch:
-    """Some records of a source, as Arrow or as Python objects, whichever reading gave. It is never empty."""
+    """One or more records of a source, as an Arrow batch or as Python objects, whichever its reader made."""
 
     def __init__(self, data: pa.RecordBatch | list[Any], place: Place, weight: int = 0, schema: Schema = ()) -> None:
         self._data = data
@@ -153,7 +156,7 @@ _DATES = (pa.date32(), pa.timestamp("us"), pa.timestamp("us", "UTC"))
 
 
 def record_values(array: pa.Array, column: Column) -> Any:
-    """Values are Python's own where that loses no type, and NumPy's elsewhere: narrow numbers and arrays."""
+    """An Arrow column as values for records: Python's types where those are exact, and else NumPy's."""
     if array.type in _NATIVE or (array.type in _DATES and _in_python_range(array)):
         return array.to_pylist()
     values = to_values(array, column)
@@ -161,7 +164,7 @@ def record_values(array: pa.Array, column: Column) -> Any:
 
 
 def _as_dict(pairs: list[tuple[Any, Any]] | None) -> Any:
-    """A map that repeats a key, or whose keys are lists, stays a list of pairs."""
+    """An Arrow map as a dict. One that repeats a key, or whose keys are lists, stays a list of pairs."""
     if pairs is None or any(isinstance(key, (list, dict)) for key, _ in pairs):
         return pairs
     return found if len(found := dict(pairs)) == len(pairs) else pairs
@@ -173,7 +176,7 @@ def _in_python_range(times: pa.Array) -> bool:
 
 
 class SourceReader:
-    """Reads pieces, in whatever order they come. One thread uses it at a time."""
+    """Reads a source's pieces as batches of records, in any order. One thread uses it at a time."""
 
     def __init__(self, store: Store, options: SourceOptions, spec: Mapping[str, Any]) -> None:
         self.store = store
@@ -220,7 +223,7 @@ def even_pieces(entry: Entry, length: int, weight: int, step: int) -> list[Piece
     return [Piece.of(entry, edges[at], edges[at + 1], weight // count) for at in range(count)]
 
 
-def change(now: Entry | None, planned: Entry) -> str:
+def describe_change(now: Entry | None, planned: Entry) -> str:
     """How an input differs from what was planned, or "" if it does not."""
     if now is None:
         what = "is gone"
@@ -234,7 +237,7 @@ def change(now: Entry | None, planned: Entry) -> str:
 
 
 def check_unchanged(store: Store, entry: Entry) -> None:
-    if cause := change(store.stat(entry.path), entry):
+    if cause := describe_change(store.stat(entry.path), entry):
         raise DataError(f"{store.locate(entry.path)}: {cause}")
 
 
@@ -245,5 +248,5 @@ def report_file(place: str, error: DataError, on_error: OnError) -> None:
 
 
 def record_places(name: str, first: int) -> Place:
-    """For the binary formats, whose records count from 0."""
+    """Places for a batch that starts at record `first` of a binary file. Those count from 0."""
     return lambda row: f"{name}, record {first + row}"

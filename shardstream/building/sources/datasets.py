@@ -1,4 +1,4 @@
-"""A shardstream dataset as a source: the version that planning found, through its manifest, with its exact types."""
+"""A shardstream dataset as a source. Planning pins its current version, and its columns keep their exact types."""
 
 from __future__ import annotations
 
@@ -35,6 +35,7 @@ from shardstream.storage import Entry, Store
 
 
 def published(source: Any, options: SourceOptions, storage_options: Mapping[str, Any] | None) -> Catalog | None:
+    """The dataset that `source` names, or None if it names anything else."""
     if isinstance(source, Sequence) and not isinstance(source, str) and len(source) == 1:
         source = source[0]
     if not isinstance(source, (str, os.PathLike)) or options.input_format == "files":
@@ -62,7 +63,7 @@ def plan(catalog: Catalog, sizing: Callable[[int], int]) -> tuple[dict[str, Any]
 
 
 class DatasetReader(SourceReader):
-    """A piece's `first` is the number of its shard."""
+    """Reads a dataset with its format's own reader. A piece counts records, and its `first` is its shard's number."""
 
     @cached_property
     def _catalog(self) -> Catalog:
@@ -96,7 +97,7 @@ class DatasetReader(SourceReader):
             for start in range(max(first, piece.start), min(end, piece.stop), rows):
                 count = min(rows, end - start, piece.stop - start)
                 block = Block(piece.first, start, start + count, streamed=True)
-                if stride <= rows:  # whole units
+                if stride <= rows:  # read whole units, such as row groups
                     stop = min(end, start + count + (first - start - count) % stride)
                     block = Block(piece.first, start - (start - first) % stride, stop)
                 window = self._reader.window([block], start - block.start + np.arange(count))

@@ -15,7 +15,7 @@ from shardstream.building.sources.base import (
     Planning,
     SourceBatch,
     SourceReader,
-    change,
+    describe_change,
 )
 from shardstream.errors import AccessError, DataError, NotFoundError, UsageError
 from shardstream.formats import refuse_lfs_pointer
@@ -54,6 +54,8 @@ def _classes(planning: Planning, found: set[str]) -> list[str]:
 
 
 class FolderReader(SourceReader):
+    """Reads each file whole, as one record. Remote files are fetched many at a time, one batch ahead."""
+
     def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
         if self.store.is_local:
             for group in _groups(pieces, BATCH_BYTES):
@@ -77,7 +79,7 @@ class FolderReader(SourceReader):
             if not self.store.is_local:  # a bucket that refuses one object is likely to refuse all
                 raise
             return error
-        if cause := change(self.store.stat(piece.path), piece.entry):
+        if cause := describe_change(self.store.stat(piece.path), piece.entry):
             return DataError(cause)
         return data
 

@@ -28,6 +28,7 @@ def spans_lines(head: bytes, kind: str) -> bool:
 
 
 def explain(error: Exception) -> str:
+    """A failure of the JSON parser in plain words, with its likely fix."""
     if isinstance(error, RecursionError):
         return "the JSON is nested too deep. Flatten it."
     if not isinstance(error, json.JSONDecodeError):
@@ -48,8 +49,8 @@ def explain(error: Exception) -> str:
     return f"this is not valid JSON ({error.msg.removesuffix(' at')} at {here!r}). {fix}"
 
 
-class _Text:
-    """A window on the decoded stream. Latin-1 keeps one character a byte, so that planning can tell offsets."""
+class _JsonCursor:
+    """Parses JSON values and punctuation from a stream. `offset` counts bytes only if the encoding is Latin-1."""
 
     def __init__(self, stream: InputStream, start: int, stop: int, encoding: str) -> None:
         stream.seek(start)
@@ -63,7 +64,7 @@ class _Text:
     def offset(self) -> int:
         return self._base + self._at
 
-    def _more(self) -> bool:
+    def _read_more(self) -> bool:
         if self._ended:
             return False
         held = len(self._text) - self._at
@@ -85,7 +86,7 @@ class _Text:
         """The next character that is not a space, or "" at the end."""
         while True:
             self._at = _SPACE.match(self._text, self._at).end()  # type: ignore[union-attr]
-            if self._at < len(self._text) or not self._more():
+            if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def take(self, mark: str) -> bool:
@@ -107,7 +108,7 @@ class _Text:
                     raise self.error(explain(error)) from error
             except (ValueError, RecursionError) as error:
                 raise self.error(explain(error)) from error
-            self._more()
+            self._read_more()
 
     def unexpected(self, wanted: str) -> DataError:
         return self.error(explain(json.JSONDecodeError(f"Expecting {wanted}", self._text, self._at)))
@@ -122,27 +123,27 @@ class _Text:
 def iter_values(
     stream: InputStream, start: int, stop: int, *, scanning: bool = False
 ) -> Iterator[tuple[int, Any, int]]:
-    """The offset, value and size of each item in [start, stop), which are offsets that scanning gave.
+    """The offset, value and size of each item between the offsets `start` and `stop`, which planning found.
 
-    While `scanning`, offsets are exact and text in the values is not.
+    Planning passes `scanning` to decode as Latin-1, which makes the offsets exact but garbles text in the values.
     """
-    text = _Text(stream, start, stop, "latin-1" if scanning else "utf-8")
+    cursor = _JsonCursor(stream, start, stop, "latin-1" if scanning else "utf-8")
     in_arrays = stream.head.lstrip().startswith(b"[")
     inside = in_arrays and start > 0
-    while text.peek():
+    while cursor.peek():
         if in_arrays and not inside:
-            if not text.take("["):
-                raise text.unexpected("the end of the file")
-            inside = not text.take("]")
+            if not cursor.take("["):
+                raise cursor.unexpected("the end of the file")
+            inside = not cursor.take("]")
             continue
-        offset = text.offset
-        value = text.value()
-        yield offset, value, text.offset - offset
-        if inside and not text.take(","):
-            if not text.take("]"):
-                raise text.unexpected("',' or ']'")
+        offset = cursor.offset
+        value = cursor.value()
+        yield offset, value, cursor.offset - offset
+        if inside and not cursor.take(","):
+            if not cursor.take("]"):
+                raise cursor.unexpected("',' or ']'")
             inside = False
-        elif inside and text.peek() == "]":
-            raise text.unexpected("a value")
+        elif inside and cursor.peek() == "]":
+            raise cursor.unexpected("a value")
     if inside and stop == TO_END:
-        raise text.unexpected("a value or ']'")
+        raise cursor.unexpected("a value or ']'")

@@ -23,7 +23,7 @@ from shardstream.storage import Entry, Store
 
 _FAMILIES = {"tsv": "csv", "json": "jsonl", "tfrecord-bytes": "tfrecord"}  # kinds that can be read together
 _MORE_SIDECARS_THAN_SHARDS = 8  # past this they may be the data, as images beside a table of their labels are
-_UNREAD = {
+_UNSUPPORTED = {
     "xlsx xlsm xls ods numbers": "a spreadsheet. Save the sheet as CSV UTF-8, and build from that",
     "zip 7z rar": "an archive. Unpack it, and build from the folder",
     "arrow feather": "an Arrow file. Save it as Parquet, or pass the table to shardstream.build",
@@ -35,7 +35,7 @@ def _family(kind: str) -> str:
 
 
 def _content_kind(store: Store, entry: Entry) -> str | None:
-    """A build also takes tar files, and TFRecord in any compression."""
+    """The kind that a file's first bytes show: a shard format, tar, or TFRecord in any compression."""
     try:
         if (kind := kind_among_shards(store, entry)) in SHARD_FORMATS:
             return kind
@@ -71,13 +71,13 @@ def choose(store: Store, entries: Sequence[Entry], options: SourceOptions) -> tu
         wanted = {kind for kind in kinds if _family(kind) == _family(stated)} or set(kinds) - {SIDECAR} or {SIDECAR}
         if "files" in kinds and _family(stated) in SHARD_FORMATS:
             wanted.add("files")
-        return stated, *_only(entries, kinds, wanted)
+        return stated, *_keep_kinds(entries, kinds, wanted)
     if "files" in kinds:
         first = entries[kinds.index("files")]
         if found := _content_kind(store, first):
             kinds = [found if kind == "files" else kind for kind in kinds]
         elif len(entries) == 1:
-            raise _unknown(store, first)
+            raise _unknown_file_error(store, first)
     kinds = _beside_shards(store, entries, kinds)
     present = [kind for kind in dict.fromkeys(kinds) if kind != SIDECAR]
     if len(set(map(_family, present))) > 1:
@@ -92,17 +92,20 @@ def choose(store: Store, entries: Sequence[Entry], options: SourceOptions) -> tu
         return _text_files(entries, kinds)
     if present == ["files"]:  # among source files or documents, a .py or .md file is data
         kinds = [SIDECAR if is_metadata(entry.path) and "/" not in entry.path else "files" for entry in entries]
-    return max(present, key=lambda kind: kind in _FAMILIES and kind != "tsv"), *_only(entries, kinds, set(present))
+    return max(present, key=lambda kind: kind in _FAMILIES and kind != "tsv"), *_keep_kinds(
+        entries, kinds, set(present)
+    )
 
 
 def _text_files(entries: Sequence[Entry], kinds: list[str]) -> tuple[str, Sequence[Entry], list[str]]:
-    kept, notes = _only(entries, kinds, {"text"})
+    """Text files give a record each if all lie in sub-folders, and otherwise a record a line."""
+    kept, notes = _keep_kinds(entries, kinds, {"text"})
     if all("/" in entry.path for entry in kept):
         return "files", kept, [*notes, "Each text file is one record. For one a line, pass --input-format text."]
     return "text", kept, [*notes, "Each line of text is one record. For one a file, pass --input-format files."]
 
 
-def _only(entries: Sequence[Entry], kinds: list[str], wanted: set[str]) -> tuple[Sequence[Entry], list[str]]:
+def _keep_kinds(entries: Sequence[Entry], kinds: list[str], wanted: set[str]) -> tuple[Sequence[Entry], list[str]]:
     others = [entry for entry, kind in zip(entries, kinds, strict=True) if kind not in wanted]
     if not others:
         return entries, []
@@ -111,9 +114,9 @@ def _only(entries: Sequence[Entry], kinds: list[str], wanted: set[str]) -> tuple
     return kept, [f"Left out {len(others)} file(s) of another kind: {names}."]
 
 
-def _unknown(store: Store, entry: Entry) -> DataError:
+def _unknown_file_error(store: Store, entry: Entry) -> DataError:
     suffix = suffix_of(entry.path)
-    what = next((what for suffixes, what in _UNREAD.items() if suffix in suffixes.split()), None)
+    what = next((what for suffixes, what in _UNSUPPORTED.items() if suffix in suffixes.split()), None)
     if what:
         return DataError(f"{store.locate(entry.path)} is {what}. To store it whole, pass --input-format files.")
     return DataError(

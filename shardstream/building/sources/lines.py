@@ -36,7 +36,7 @@ from shardstream.errors import DataError
 _MAX_COUNTED_BYTES = 2**26  # further into a file, a place gives a byte offset rather than count the lines before it
 
 # The number of a line or value in its piece, its record, and its size in bytes.
-_Found = tuple[int, Any, int]
+_Item = tuple[int, Any, int]
 
 
 def plan(planning: Planning) -> list[Piece]:
@@ -59,7 +59,7 @@ def plan(planning: Planning) -> list[Piece]:
 
 
 def _note_unseen_keys(planning: Planning) -> None:
-    """A key may first appear anywhere, so one that the front lacks may be a slip, but is no error."""
+    """Note each --column-types name that the largest file's start lacks. It may come later, so it is no error."""
     entry = max(planning.entries, key=lambda entry: entry.size)
     try:
         head = InputStream(planning.store, entry, text=True, encoding=planning.options.encoding).head
@@ -105,6 +105,8 @@ def iter_lines(stream: InputStream, start: int, stop: int) -> Iterator[list[byte
 
 
 class LineReader(StreamReader):
+    """Reads lines of text, and JSON in any of its forms."""
+
     @cached_property
     def _types(self) -> list[Column]:
         return [Column.from_json(stored) for stored in self.spec["types"]]
@@ -113,14 +115,14 @@ class LineReader(StreamReader):
         kind = self.spec["kind"]
         if spans_lines(stream.head, kind):
             values = enumerate(iter_values(stream, piece.start, piece.stop))
-            found: Iterator[_Found] = ((number, value, size) for number, (_, value, size) in values)
+            found: Iterator[_Item] = ((number, value, size) for number, (_, value, size) in values)
             place = _item_places(stream.name, piece.first)
         else:
             place = self._line_places(stream.name, piece)
             found = self._lines(stream, piece, place, on_error)
         if self.options.records_at not in (None, "."):
             found, place = unwrapped(found, self.options.records_at, place, on_error)
-        for numbers, records, weight in _batched(found if kind == "text" else _objects(found, place, on_error)):
+        for numbers, records, weight in _batched(found if kind == "text" else _only_objects(found, place, on_error)):
             if faults := self._retype(records):
                 for row in sorted(faults):
                     on_error(place(numbers[row]), DataError(faults[row]))
@@ -145,7 +147,7 @@ class LineReader(StreamReader):
                     record[column.name] = value
         return faults
 
-    def _lines(self, stream: InputStream, piece: Piece, place: Place, on_error: OnError) -> Iterator[_Found]:
+    def _lines(self, stream: InputStream, piece: Piece, place: Place, on_error: OnError) -> Iterator[_Item]:
         is_text, number = self.spec["kind"] == "text", -1
         keeps_blank = is_text and self.options.keep_blank_lines
         decode = json.JSONDecoder().decode
@@ -159,7 +161,7 @@ class LineReader(StreamReader):
                     if is_text:
                         value = text.strip() if self.options.trim else text.removesuffix("\r")
                     else:
-                        value = decode(text.removeprefix("\ufeff"))  # files that were joined keep their marks
+                        value = decode(text.removeprefix("\ufeff"))  # joined files keep their byte-order marks
                 except UnicodeDecodeError as error:
                     on_error(place(number), DataError(not_utf8(error)))
                 except (ValueError, RecursionError) as error:
@@ -187,7 +189,7 @@ def _item_places(name: str, first: int) -> Place:
     return lambda number: f"{name}, item {first + number + 1}"
 
 
-def _objects(found: Iterator[_Found], place: Place, on_error: OnError) -> Iterator[_Found]:
+def _only_objects(found: Iterator[_Item], place: Place, on_error: OnError) -> Iterator[_Item]:
     for number, value, size in found:
         if isinstance(value, dict):
             yield number, value, size
@@ -196,7 +198,7 @@ def _objects(found: Iterator[_Found], place: Place, on_error: OnError) -> Iterat
         on_error(place(number), DataError(f"a record must be a JSON object, but this is {brief(value)}. {fix}"))
 
 
-def _batched(found: Iterator[_Found]) -> Iterator[tuple[list[int], list[Any], int]]:
+def _batched(found: Iterator[_Item]) -> Iterator[tuple[list[int], list[Any], int]]:
     numbers, records, weight = [], [], 0
     for number, record, size in found:
         numbers.append(number)

@@ -37,7 +37,7 @@ def is_object(source: Any) -> bool:
 
 
 def as_record(item: Any) -> Any:
-    """A pair is `data` and `label`, as torch's datasets mean it. Longer tuples are numbered."""
+    """An item as a mapping. A pair is `data` and `label`, as in torch's datasets; longer tuples are numbered."""
     if isinstance(item, Mapping):
         return item
     if not isinstance(item, tuple):
@@ -73,13 +73,13 @@ def _load(code: str | None, dataset: Any) -> Any:
     return dataset
 
 
-def _weight(value: Any, depth: int = 0) -> int:
+def _estimate_bytes(value: Any, depth: int = 0) -> int:
     if isinstance(value, (bytes, bytearray, str)):
         return len(value)
     if isinstance(value, Mapping) and depth < 4:
-        return sum(_weight(item, depth + 1) for item in value.values())
+        return sum(_estimate_bytes(item, depth + 1) for item in value.values())
     if isinstance(value, (list, tuple)) and value and depth < 4:
-        return len(value) * _weight(value[0], depth + 1)
+        return len(value) * _estimate_bytes(value[0], depth + 1)
     if hasattr(value, "getbands"):  # an image
         return int(value.width * value.height * len(value.getbands()))
     size = getattr(value, "nbytes", 8)
@@ -87,7 +87,7 @@ def _weight(value: Any, depth: int = 0) -> int:
 
 
 def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], list[Piece]]:
-    """Of code, the pieces' stamp is the text of its file. Of data in memory, it is the content."""
+    """The spec's facts and the pieces, whose stamp is a digest of the code's file or of the data in memory."""
     code = source if isinstance(source, str) else None
     dataset = _load(code, source)
     count = len(dataset)
@@ -99,7 +99,7 @@ def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], lis
         weights = []
         for index in sorted({count * number // _SAMPLES for number in range(_SAMPLES)}):
             try:
-                weights.append(_weight(as_record(dataset[index])))
+                weights.append(_estimate_bytes(as_record(dataset[index])))
             except Exception:  # reading reports it, where it can be skipped
                 continue
         weight = count * sum(weights) // max(len(weights), 1)
@@ -114,7 +114,7 @@ def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], lis
 
 
 def _content_stamp(dataset: Any) -> str:
-    """So that a build of other data into the same folder is not taken for a rerun.
+    """A digest of the data, so that a build of other data into the same folder is not taken for a rerun.
 
     A dataset that computes its items may give new ones at every call, so only its class and length identify it.
     """
@@ -141,6 +141,8 @@ def _batch_stamp(batch: Any) -> str:
 
 
 class ObjectReader:
+    """Reads a Python dataset or an Arrow table by index. It acts as a SourceReader, but has no store."""
+
     def __init__(self, spec: Mapping[str, Any], held: Any) -> None:
         self._code, self._held = spec.get("code"), held
         self._name = self._code or _UNNAMED
@@ -185,7 +187,7 @@ class ObjectReader:
                 on_error(f"{self._name}, item {index}", failure)
                 continue
             indices.append(index)
-            weight += _weight(record)
+            weight += _estimate_bytes(record)
             if weight >= BATCH_BYTES or len(indices) >= BATCH_ROWS:
                 yield self._batch(buffer.take(), indices, piece)
                 indices, weight = [], 0

@@ -22,7 +22,7 @@ def _option(help: str, default: Any = None) -> Any:
 
 @dataclass(frozen=True)
 class SourceOptions:
-    """None means: find out from the input, and stop with a message where it is ambiguous."""
+    """The options for reading a source. One that is None is detected from the input, with an error if ambiguous."""
 
     input_format: str | None = _option(f"What the input files are: {', '.join(INPUT_FORMATS)}. Detected if not given.")
     label_from_folder: bool = _option("Add `label` and `class` from the sub-folder that each file lies in.", False)
@@ -63,14 +63,14 @@ class SourceOptions:
                 raise UsageError(f"--input-format {name!r} is unknown. Choose from: {', '.join(INPUT_FORMATS)}.")
         if self.classes is not None and not self.label_from_folder:
             raise UsageError("--classes names the folders for --label-from-folder. Pass both, or neither.")
-        self._check_spellings()
+        self._check_text_options()
 
-    def _check_spellings(self) -> None:
+    def _check_text_options(self) -> None:
         if self.delimiter is not None:
             object.__setattr__(self, "delimiter", _DELIMITERS.get(self.delimiter.lower(), self.delimiter))
-            if not _is_mark(self.delimiter) or self.delimiter == (self.quote or '"'):
+            if not _is_usable_character(self.delimiter) or self.delimiter == (self.quote or '"'):
                 raise UsageError(f"--delimiter {self.delimiter!r} cannot work. Give one ASCII character, or `tab`.")
-        if self.quote not in (None, "none") and not (_is_mark(self.quote) and self.quote.strip()):
+        if self.quote not in (None, "none") and not (_is_usable_character(self.quote) and self.quote.strip()):
             raise UsageError(f"--quote {self.quote!r} cannot work. Give one ASCII character, or `none`.")
         if self.decimal not in (None, ".", ","):
             raise UsageError(f"--decimal {self.decimal!r} cannot work. Give `.` or `,`.")
@@ -90,7 +90,7 @@ def flag_name(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _is_mark(text: str) -> bool:
+def _is_usable_character(text: str) -> bool:
     return len(text) == 1 and text.isascii() and text not in "\0\r\n"
 
 

@@ -60,7 +60,10 @@ def shard_weight(shard: Shard) -> int:
 
 
 def cut_shard(entry: Entry, shard: Shard, step: int, forward_step: int) -> list[Piece]:
-    """A unit is read from its front, so it is cut only where it outweighs `forward_step`."""
+    """Cut a shard into ranges of records that weigh about `step`.
+
+    A unit, such as a row group, can only be read from its start, so it is split only if it outweighs `forward_step`.
+    """
     pieces, first = [], 0
     for records, stride, size in shard.segments:
         unit = min(stride, records)
@@ -80,7 +83,7 @@ def cut_shard(entry: Entry, shard: Shard, step: int, forward_step: int) -> list[
 
 
 class ParquetFileReader(SourceReader):
-    """Keeps parsed footers, since a shuffled task reads hundreds of pieces of one file."""
+    """Reads Parquet files. It keeps parsed footers, since a shuffled task reads hundreds of pieces of one file."""
 
     @cached_property
     def _footers(self) -> SharedCache[Footer]:

@@ -46,6 +46,8 @@ _KINDS: dict[str, tuple[Any, Any, tuple[str, ...]]] = {
 
 @dataclass(frozen=True)
 class SourcePlan:
+    """A source, listed and cut into pieces."""
+
     spec: dict[str, Any]  # small JSON for `open_source`, with no secret
     pieces: Sequence[Piece]  # in the source's order
     fingerprint: str  # of the inputs and how they are read, whatever the cut and wherever they lie
@@ -62,18 +64,21 @@ def plan_source(
     declared: Schema | None = None,
     transformed: bool = False,
 ) -> SourcePlan:
-    """`piece_bytes` may be a function of the whole source's weight. `declared` gives types to the input's columns."""
+    """List a source and cut it into pieces.
+
+    `piece_bytes` may be a function of the whole source's weight. `declared` gives types to the input's columns.
+    """
     sizing = piece_bytes if callable(piece_bytes) else lambda _: piece_bytes
     if objects.is_object(source) or (usercode.is_spec(source) and not os.path.exists(source)):
         facts, pieces = objects.plan(source, sizing)
         _check_options(facts["kind"], options)
-        return _finished(facts, options, pieces)
+        return _make_plan(facts, options, pieces)
     typed = parse_schema(options.column_types) if options.column_types else ()
     types = {column.name: column for column in (*(declared or ()), *typed) if column != OTHERS}
     if catalog := datasets.published(source, options, storage_options):
         _check_options("dataset", options)
         facts, pieces = datasets.plan(catalog, sizing)
-        return _finished(facts, options, pieces, schema=catalog.manifest.schema)
+        return _make_plan(facts, options, pieces, schema=catalog.manifest.schema)
     store, listed = expand(source, storage_options)
     if not listed:
         raise DataError(f"{name_source(source)} holds no files. Check the path; hidden files are left out.")
@@ -86,7 +91,7 @@ def plan_source(
     pieces = _KINDS[kind][0](planning)
     if not pieces or (kind != "files" and not any(entry.size for entry in entries)):
         raise DataError(f"{name_source(source)} holds no records. Check that it was exported or downloaded whole.")
-    return _finished(facts, options, pieces, notes)
+    return _make_plan(facts, options, pieces, notes)
 
 
 def _check_options(kind: str, options: SourceOptions) -> None:
@@ -98,7 +103,7 @@ def _check_options(kind: str, options: SourceOptions) -> None:
             )
 
 
-def _finished(
+def _make_plan(
     facts: dict[str, Any],
     options: SourceOptions,
     pieces: Sequence[Piece],
@@ -116,7 +121,7 @@ def _finished(
 
 
 def open_source(spec: Mapping[str, Any], storage_options: Mapping[str, Any] | None, held: Any = None) -> SourceReader:
-    """`held` is the source itself, where the spec's kind is "object"."""
+    """A reader for the pieces of a planned source. `held` is the source itself, if that is a Python object."""
     if spec.get("version") != SPEC_VERSION or spec.get("kind") not in _KINDS:
         raise DataError(
             "the build was planned by another version of shardstream. Use that, or build into a fresh folder."

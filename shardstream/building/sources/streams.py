@@ -1,6 +1,6 @@
 """An input file as one run of bytes: decompressed and, if it is text, in UTF-8 with no byte-order mark.
 
-Offsets count those bytes. A plain file is entered anywhere; any other is read forward from its front.
+Offsets count those bytes. A plain file is seekable; any other can only be read forward from its start.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ _COMPRESSIONS: dict[tuple[bytes, ...], Callable[[Any], Any]] = {
     tuple(b"BZh%d1AY&SY" % level for level in range(1, 10)): bz2.BZ2File,
     (b"\xfd7zXZ\0",): lzma.LZMAFile,
 }
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32-le"),
     (codecs.BOM_UTF32_BE, "utf-32-be"),
     (codecs.BOM_UTF8, "utf-8"),
@@ -64,7 +64,7 @@ _NOT_TEXT = {
 
 
 class InputStream:
-    """A cursor in one file. `head` holds the first HEAD_BYTES or more."""
+    """Reads one input file, decompressed and, with `text`, as UTF-8. `head` holds the first HEAD_BYTES or more."""
 
     def __init__(self, store: Store, entry: Entry, *, text: bool = False, encoding: str | None = None) -> None:
         self.entry, self.name = entry, store.locate(entry.path)
@@ -73,11 +73,11 @@ class InputStream:
         self._open()
 
     def _open(self) -> None:
-        self._raw = _Counted(self._store, self.entry, self._front)
+        self._raw = _StoredFile(self._store, self.entry, self._front)
         self._file = self._decompressed() or self._raw
         self._expanded = self._mark_bytes = self.position = 0
         self._decoder: codecs.IncrementalDecoder | None = None
-        head = self._pull(HEAD_BYTES)
+        head = self._read_decompressed(HEAD_BYTES)
         refuse_lfs_pointer(head, self.name)
         if self._text:
             head = self._start_text(head)
@@ -89,7 +89,8 @@ class InputStream:
         return next((wrap(self._raw) for magic, wrap in _COMPRESSIONS.items() if self._front.startswith(magic)), None)
 
     def _start_text(self, head: bytes) -> bytes:
-        mark, encoding = next(((mark, name) for mark, name in _MARKS if head.startswith(mark)), (b"", self._encoding))
+        marked = ((mark, name) for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark))
+        mark, encoding = next(marked, (b"", self._encoding))
         self.encoding = encoding or _unmarked_encoding(head, self.name)
         self._mark_bytes = len(mark)
         if self.encoding in ("utf-8", "utf-8-sig"):
@@ -97,7 +98,7 @@ class InputStream:
         self._decoder = codecs.getincrementaldecoder(self.encoding)()
         return self._transcoded(head[len(mark) :])
 
-    def _pull(self, count: int) -> bytes:
+    def _read_decompressed(self, count: int) -> bytes:
         try:
             data: bytes = self._file.read(count)
         except ShardstreamError:
@@ -127,7 +128,9 @@ class InputStream:
     def read(self, count: int) -> bytes:
         """Fewer than `count` bytes only at the end."""
         while len(self._held) < count:
-            data = self._pull(min(count - len(self._held), 16 * _STEP_BYTES) if self.seekable else _STEP_BYTES)
+            data = self._read_decompressed(
+                min(count - len(self._held), 16 * _STEP_BYTES) if self.seekable else _STEP_BYTES
+            )
             self._held += self._transcoded(data)
             if not data:
                 break
@@ -156,7 +159,7 @@ class InputStream:
             pass
 
     def estimate_length(self) -> int:
-        """Exact for a plain file and for a small one. It reads on, so seek afterwards."""
+        """The stream's length, which is exact for a plain or a small file. It moves the position."""
         if self.seekable:
             return self.entry.size - self._mark_bytes
         self.seek(4 * _STEP_BYTES)
@@ -164,8 +167,8 @@ class InputStream:
         return known * self.entry.size // max(1, min(self._raw.position, self.entry.size))
 
 
-class _Counted(io.RawIOBase):
-    """The stored bytes. Small reads, such as decompressors make, are served from a buffer that grows with use."""
+class _StoredFile(io.RawIOBase):
+    """A file's bytes as stored. Small reads, such as decompressors make, come from a buffer that grows with use."""
 
     def __init__(self, store: Store, entry: Entry, front: bytes) -> None:
         self._store, self._entry = store, entry
@@ -203,7 +206,7 @@ def _unmarked_encoding(head: bytes, name: str) -> str:
 
 
 def not_utf8(error: UnicodeDecodeError) -> str:
-    """Legacy code pages cannot be told apart for sure, so the user is shown the likeliest and asked."""
+    """The message for text that is not UTF-8. Code pages cannot be told apart for sure, so it shows the likeliest."""
     around = error.object[max(0, error.start - 15) : error.start + 15].decode("cp1252", "replace")
     return (
         f"the text is not UTF-8 (byte 0x{error.object[error.start]:02x}). If {around!r} reads right, pass "
@@ -212,7 +215,10 @@ def not_utf8(error: UnicodeDecodeError) -> str:
 
 
 class StreamReader(SourceReader):
-    """Keeps the last stream open, so that later pieces of a compressed file carry on from the earlier ones."""
+    """The base of the readers that take their files as InputStreams.
+
+    It keeps the last stream open, so that later pieces of a compressed file carry on from the earlier ones.
+    """
 
     _stream: InputStream | None = None
 
@@ -225,32 +231,32 @@ class StreamReader(SourceReader):
                 yield from super().read(list(run), on_error)
             while group := list(islice(run, _FILES_AT_A_TIME)):  # opening one of these fetches all of it
                 entries = list(dict.fromkeys(piece.entry for piece in group))
-                opened = map(self._checked, entries) if self.store.is_local else self.store.map(self._checked, entries)
-                streams = dict(zip(entries, opened, strict=True))
+                apply = map if self.store.is_local else self.store.map
+                streams = dict(zip(entries, apply(self._try_open_checked, entries), strict=True))
                 for piece in group:
                     yield from self._read_opened(streams[piece.entry], piece, on_error)
 
-    def _opened(self, entry: Entry) -> InputStream | DataError:
+    def _try_open(self, entry: Entry) -> InputStream | DataError:
         try:
             return self.new_stream(entry)
         except DataError as error:
             return error
 
-    def _checked(self, entry: Entry) -> InputStream | DataError:
+    def _try_open_checked(self, entry: Entry) -> InputStream | DataError:
         try:
-            return self._opened(entry)
+            return self._try_open(entry)
         finally:
             check_unchanged(self.store, entry)
 
     def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         kept, self._stream = self._stream, None  # one that fails is not kept
-        stream = kept if kept and kept.entry == piece.entry else self._opened(piece.entry)
+        stream = kept if kept and kept.entry == piece.entry else self._try_open(piece.entry)
         self._stream = yield from self._read_opened(stream, piece, on_error)
 
     def _read_opened(
         self, stream: InputStream | DataError, piece: Piece, on_error: OnError
     ) -> Generator[SourceBatch, None, InputStream | None]:
-        """Returns the stream, unless it failed.
+        """Yield the piece's batches, and return the stream unless it failed.
 
         A whole file that fails before any of it is passed on is one bad input. Later, records would go missing.
         """
@@ -284,7 +290,7 @@ class StreamReader(SourceReader):
 def cut_streams(
     planning: Planning, cut: Callable[[InputStream, Cutter], list[Piece] | None], *, text: bool
 ) -> list[Piece]:
-    """Pieces of all files. `cut` takes a stream and a step; where it gives None, the file is lines."""
+    """The pieces of all files. `cut` scans a large one, or gives None for lines, which can be cut at any offset."""
     store, entries = planning.store, planning.entries
     small = planning.fine_step // 8  # too small to cut even if it is compressed, so not worth a request
 

@@ -34,7 +34,9 @@ from shardstream.storage import Entry
 _BYTES_NAME = "data"
 
 
-class _Inflated:
+class _InflatedFile:
+    """An Inflater as a file object."""
+
     def __init__(self, inflater: Inflater) -> None:
         self._inflater, self._position = inflater, 0
 
@@ -46,7 +48,7 @@ class _Inflated:
 
 
 class _RecordStream(InputStream):
-    """A record's length can look like the start of compressed data, so TFRecord's own test comes first."""
+    """A TFRecord file. A record's length can look like compressed data, so TFRecord's own test comes first."""
 
     def _decompressed(self) -> Any:
         if not sniff(self._front, self.entry.size) and (other := super()._decompressed()):
@@ -57,7 +59,7 @@ class _RecordStream(InputStream):
             raw.position = start
             return bytes(raw.read(stop - start))
 
-        return None if compression == "none" else _Inflated(Inflater(read, self.entry.size, compression, self.name))
+        return None if compression == "none" else _InflatedFile(Inflater(read, self.entry.size, compression, self.name))
 
 
 def _iter_frames(stream: InputStream, start: int, stop: int, first: int) -> Iterator[Frames]:
@@ -107,6 +109,8 @@ def plan(planning: Planning) -> list[Piece]:
 
 
 class TFRecordFileReader(StreamReader):
+    """Reads TFRecord files, as the columns that planning found or as the bytes of each record."""
+
     @cached_property
     def _decoder(self) -> Decoder:
         return Decoder(self.schema, self.schema, self.schema, strict=False)

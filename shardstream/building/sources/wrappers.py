@@ -16,7 +16,7 @@ _ITEM_BITS = 32  # a record's number holds its wrapper's above these, and its pl
 
 
 def refuse_wrapper(planning: Planning) -> None:
-    """Stop where the first file looks like a whole table. Among many files, one object each is usually a record."""
+    """Raise if the first file is one object that wraps a table. Among many files, an object is usually a record."""
     entry, alone = planning.entries[0], len(planning.entries) == 1
     try:
         stream = InputStream(planning.store, entry, text=True, encoding=planning.options.encoding)

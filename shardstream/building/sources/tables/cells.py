@@ -1,4 +1,4 @@
-"""The ways to read text cells as values. Each is a type, and the spelling of its values."""
+"""Converting a table's text cells to typed values."""
 
 from __future__ import annotations
 
@@ -26,16 +26,18 @@ types = pa.types
 NULLS = ("", "NA", "N/A", "n/a", "na", "#N/A", "<NA>", "null", "NULL", "Null", "None", "NaT", "\\N")
 ISO = "iso"
 MAX_SEARCHED_CELLS = 8192
-MARKS = (".", ",")
+MARKS = (".", ",")  # decimal marks
 
 _EXPONENT = r"(?:[eE](?:-\d{1,3}|\+?(?:0?\d{1,2}|[12]\d\d|30[0-7])))?"
-_SPACES = "\u00a0\u202f'’"
-_TRUTH = {"true": True, "yes": True, "t": True, "y": True, "1": True} | dict.fromkeys(
+_GROUP_SEPARATORS = "\u00a0\u202f'’"
+_BOOLS = {"true": True, "yes": True, "t": True, "y": True, "1": True} | dict.fromkeys(
     ("false", "no", "f", "n", "0"), False
 )
 
 
 class CellFormat(NamedTuple):
+    """How to parse one column's cells: its type, and how its values are written."""
+
     column: Column
     spelling: str = ""  # the decimal mark of numbers; ISO or a strptime format for dates
     checked: bool = False  # planning found that every cell fits
@@ -49,20 +51,20 @@ class CellFormat(NamedTuple):
 
 
 def number_pattern(mark: str, whole: str = r"(?:0|[1-9]\d*)") -> str:
-    """Numbers with this decimal mark, and perhaps the other one or a space between thousands."""
+    """A regex for numbers with this decimal mark, and perhaps the other one or a space between thousands."""
     grouped = rf"[1-9]\d{{0,2}}(?:[{thousands(mark)}]\d{{3}})+"
     return rf"[+-]?(?:(?:(?:{whole}|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+){_EXPONENT}|(?i:inf|infinity|nan))"
 
 
 def thousands(mark: str) -> str:
-    return ("," if mark == "." else ".") + _SPACES
+    return ("," if mark == "." else ".") + _GROUP_SEPARATORS
 
 
 def matches(cells: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(cells, f"^(?:{pattern})$")
 
 
-def own_nulls(options: SourceOptions) -> list[str]:
+def user_nulls(options: SourceOptions) -> list[str]:
     return [token.strip() for token in options.null_values.split(",")] if options.null_values else []
 
 
@@ -72,8 +74,8 @@ def blank_to_null(cells: pa.Array, tokens: list[str]) -> pa.Array:
 
 
 def stripped(cells: pa.Array, options: SourceOptions) -> pa.Array:
-    """Cells as any reading but text sees them."""
-    return blank_to_null(pc.ascii_trim_whitespace(cells), [*NULLS, *own_nulls(options)])
+    """Cells without the spaces around them, and with missing values as nulls. Every type but text starts here."""
+    return blank_to_null(pc.ascii_trim_whitespace(cells), [*NULLS, *user_nulls(options)])
 
 
 def parse_time(text: str, spelling: str) -> datetime | None:
@@ -84,65 +86,65 @@ def parse_time(text: str, spelling: str) -> datetime | None:
         return None
 
 
-def read_cells(cells: pa.Array, reading: CellFormat, options: SourceOptions) -> tuple[pa.Array, list[int]]:
-    """The values, and the rows whose cells cannot be read so. Those are null.
+def read_cells(cells: pa.Array, cell_format: CellFormat, options: SourceOptions) -> tuple[pa.Array, list[int]]:
+    """The cells as values of the format's type, and the rows whose cells do not fit it. Those are null.
 
-    Finding bad cells is slow, so with more than MAX_SEARCHED_CELLS it raises Misfit instead.
+    Finding bad cells is slow, so with more than MAX_SEARCHED_CELLS it raises ConversionError instead.
     """
-    column = reading.column
+    column = cell_format.column
     if not column.shape and is_string(column.dtype):
         cells = pc.utf8_trim_whitespace(cells) if options.trim else cells
-        tokens = own_nulls(options) + [""] * column.nullable
+        tokens = user_nulls(options) + [""] * column.nullable
         return (blank_to_null(cells, tokens) if tokens else cells).cast(column.dtype), []
-    if reading.checked and reading.spelling == "." and column.numpy is not None and not options.null_values:
+    if cell_format.checked and cell_format.spelling == "." and column.numpy is not None and not options.null_values:
         try:
             return cells.cast(column.dtype), []
         except pa.ArrowInvalid:
             pass  # a missing value, a space or a thousands mark
-    return _salvage(stripped(cells, options), reading)
+    return _convert_or_bisect(stripped(cells, options), cell_format)
 
 
-def _salvage(cells: pa.Array, reading: CellFormat) -> tuple[pa.Array, list[int]]:
-    """Convert the cells, and where that fails, find those to blame by bisection."""
+def _convert_or_bisect(cells: pa.Array, cell_format: CellFormat) -> tuple[pa.Array, list[int]]:
     try:
-        return _convert(cells, reading), []
+        return _convert(cells, cell_format), []
     except (ConversionError, ValueError, ArithmeticError, RecursionError, pa.ArrowException):
         if len(cells) == 1:
-            return pa.nulls(1, reading.column.arrow), [0]
+            return pa.nulls(1, cell_format.column.arrow), [0]
         if len(cells) > MAX_SEARCHED_CELLS:
             raise ConversionError from None
     half = len(cells) // 2
-    (left, early), (right, late) = _salvage(cells[:half], reading), _salvage(cells[half:], reading)
+    left, early = _convert_or_bisect(cells[:half], cell_format)
+    right, late = _convert_or_bisect(cells[half:], cell_format)
     return pa.concat_arrays([left, right]), early + [half + row for row in late]
 
 
-def _convert(cells: pa.Array, reading: CellFormat) -> pa.Array:
+def _convert(cells: pa.Array, cell_format: CellFormat) -> pa.Array:
     """Raises if any cell does not fit."""
-    column, dtype = reading.column, reading.column.arrow
+    column, dtype = cell_format.column, cell_format.column.arrow
     if types.is_nested(dtype):
         return cast(to_arrow([cell and json.loads(cell) for cell in cells.to_pylist()], dtype), dtype, declared=True)
     if types.is_boolean(dtype):
-        found = pc.index_in(pc.ascii_lower(cells), pa.array(list(_TRUTH)))
+        found = pc.index_in(pc.ascii_lower(cells), pa.array(list(_BOOLS)))
         if found.null_count > cells.null_count:
             raise ValueError("not a bool")
-        return pa.array(list(_TRUTH.values())).take(found)
+        return pa.array(list(_BOOLS.values())).take(found)
     if column.numpy is not None or types.is_decimal(dtype):
-        return _numbers(cells, reading)
-    if reading.spelling not in ("", ISO):
+        return _numbers(cells, cell_format)
+    if cell_format.spelling not in ("", ISO):
         coded = cells.dictionary_encode()
-        times = [parse_time(text, reading.spelling) for text in coded.dictionary.to_pylist()]
+        times = [parse_time(text, cell_format.spelling) for text in coded.dictionary.to_pylist()]
         if None in times:
             raise ValueError("not a date")
-        parsed = pa.array(times, pa.timestamp("us", "UTC" if "%z" in reading.spelling else None))
+        parsed = pa.array(times, pa.timestamp("us", "UTC" if "%z" in cell_format.spelling else None))
         return (parsed.cast(dtype) if types.is_date(dtype) else cast(parsed, dtype, declared=True)).take(coded.indices)
     if types.is_time(dtype):
         return pc.binary_join_element_wise("1970-01-01T", cells, "").cast(pa.timestamp("ns")).cast(dtype)
     return cells.cast(pa.int64()).cast(dtype) if types.is_duration(dtype) else cells.cast(dtype)
 
 
-def _numbers(cells: pa.Array, reading: CellFormat) -> pa.Array:
-    dtype, mark = reading.column.dtype, reading.spelling or "."
-    if not reading.checked and matches(cells, number_pattern(mark, r"\d+")).false_count:
+def _numbers(cells: pa.Array, cell_format: CellFormat) -> pa.Array:
+    dtype, mark = cell_format.column.dtype, cell_format.spelling or "."
+    if not cell_format.checked and matches(cells, number_pattern(mark, r"\d+")).false_count:
         raise ValueError("not a number")
     if pc.match_substring_regex(cells, f"^\\+|[{thousands(mark)}]").true_count:
         cells = pc.replace_substring_regex(cells, f"^\\+|[{thousands(mark)}]", "")
@@ -161,11 +163,11 @@ def _numbers(cells: pa.Array, reading: CellFormat) -> pa.Array:
     return pa.array([None if number is None else int(number) for number in exact], dtype)
 
 
-def cell_fault(cell: str, reading: CellFormat) -> str:
-    column = reading.column
+def cell_fault(cell: str, cell_format: CellFormat) -> str:
+    column = cell_format.column
     fix = "Correct it, name it in --null-values, or give the column another type."
     if column.numpy is not None and re.search(r"\d[.,]\d", cell) and re.fullmatch(r"[\d., +-]+", cell):
-        fix = f"If {reading.spelling or '.'!r} is not the decimal mark, pass --decimal. Otherwise change the type."
+        fix = f"If {cell_format.spelling or '.'!r} is not the decimal mark, pass --decimal. Otherwise change the type."
     elif types.is_temporal(column.dtype):
         fix = "Correct it, or give its spelling with --date-format, as in %d/%m/%Y."
     return f"column {column.name!r} is {column.type_text}, but holds {brief(cell)}. {fix}"
@@ -178,7 +180,7 @@ def retype(values: Sequence[Any], column: Column, options: SourceOptions) -> tup
         as_text = column.dtype == pa.string()
         return [text if as_text or text is None else text.encode(errors="surrogatepass") for text in texts], {}
     cells = [v if v is None or (isinstance(v, str) and v.isascii()) else json.dumps(v) for v in values]
-    reading = CellFormat(column, (options.date_format or "") if types.is_temporal(column.dtype) else "")
-    found, wrong = read_cells(pa.array(cells, pa.string()), reading, options)
-    faults = {row: cell_fault(str(cells[row]), reading) for row in wrong}
+    cell_format = CellFormat(column, (options.date_format or "") if types.is_temporal(column.dtype) else "")
+    found, wrong = read_cells(pa.array(cells, pa.string()), cell_format, options)
+    faults = {row: cell_fault(str(cells[row]), cell_format) for row in wrong}
     return list(record_values(found, infer_column(column.name, found))), faults

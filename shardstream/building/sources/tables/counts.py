@@ -1,4 +1,4 @@
-"""Counting a column's cells by what they could be. Counts add up across chunks and files, so no cut changes them."""
+"""Counting a column's cells by what they could be. Counts add up across blocks and files, so no cut changes them."""
 
 from __future__ import annotations
 
@@ -39,10 +39,14 @@ _MAX_DATE_TRIES = 20
 
 @dataclass
 class CellCounts:
-    """Cells by sort. Of `filled`, each is one of integer, number, code, bool, an ISO type, date or text."""
+    """How many of a column's cells fall in each category, from which its type is inferred.
+
+    "filled" counts the cells that are not missing. Each of those is one of integer, number, code, bool, an ISO type,
+    date or text. The other categories overlap with these.
+    """
 
     counts: Counter[str] = field(default_factory=Counter)
-    firsts: dict[str, tuple[str, str]] = field(default_factory=dict)  # the place and text of the first of a sort
+    firsts: dict[str, tuple[str, str]] = field(default_factory=dict)  # the place and text of the first of each
     spellings: list[str] = field(default_factory=list)  # the strptime formats that fit its first date
 
     def merge(self, other: CellCounts) -> None:
@@ -56,9 +60,9 @@ class CellCounts:
             counts.update(text=len(texts), filled=len(texts))
             return
         if not options.trim and "padded" not in self.firsts:
-            whole = _Cells(self, texts, place)
+            whole = _UnclassifiedCells(self, texts, place)
             whole.count("padded", np.asarray(pc.starts_with(texts, " ")) | np.asarray(pc.ends_with(texts, " ")))
-        cells = _Cells(self, stripped(texts, options), place)
+        cells = _UnclassifiedCells(self, stripped(texts, options), place)
         counts["filled"] += len(cells.left)
         if options.date_format:
             self.spellings = [options.date_format]
@@ -66,10 +70,10 @@ class CellCounts:
                 self._dates(cells)
         self._numbers(cells)
         cells.take("bool", "(?i:true|false)")
-        for sort, pattern in _ISO.items():
-            found = cells.take(sort, pattern)
+        for category, pattern in _ISO.items():
+            found = cells.take(category, pattern)
             if len(found):
-                self._check_iso(found, ISO_TYPES[sort])
+                self._check_iso(found, ISO_TYPES[category])
         if not options.date_format:
             self._find_spellings(cells)
             self._dates(cells)
@@ -77,7 +81,7 @@ class CellCounts:
         cells.count("amount", cells.match(_AMOUNT))
         cells.take("text", np.ones(len(cells.left), bool))
 
-    def _numbers(self, cells: _Cells) -> None:
+    def _numbers(self, cells: _UnclassifiedCells) -> None:
         counts = self.counts
         integers = cells.take("integer", _SHORT_INTEGER)
         counts["negative"] += pc.starts_with(integers, "-").true_count
@@ -99,7 +103,7 @@ class CellCounts:
         for mark, fits in zip(MARKS, (point, comma), strict=True):
             if fits.any():
                 cells.count(mark, fits)
-                cells.count(f"twofold {mark}", point & comma & cells.match(f".*[{mark}].*"))
+                cells.count(f"ambiguous {mark}", point & comma & cells.match(f".*[{mark}].*"))
                 cells.count(f"whole {mark}", cells.match(rf"[+-]?[1-9]\d{{0,2}}(?:[{thousands(mark)}]\d{{3}}){{1,5}}"))
         cells.take("number", point | comma)
 
@@ -113,7 +117,7 @@ class CellCounts:
             except pa.ArrowInvalid:
                 self.counts[f"invalid {unit}"] += 1
 
-    def _find_spellings(self, cells: _Cells) -> None:
+    def _find_spellings(self, cells: _UnclassifiedCells) -> None:
         if self.spellings or not len(cells.left):
             return
         for text in cells.left.filter(cells.match(_DATE_LIKE))[:_MAX_DATE_TRIES].to_pylist():
@@ -122,7 +126,7 @@ class CellCounts:
             if self.spellings:
                 return
 
-    def _dates(self, cells: _Cells) -> None:
+    def _dates(self, cells: _UnclassifiedCells) -> None:
         if not self.spellings or not len(cells.left):
             return
         coded = cells.left.dictionary_encode()
@@ -131,34 +135,34 @@ class CellCounts:
         fits = [np.array([time is not None for time in found])[codes] for found in times]
         for spelling, mask in zip(self.spellings, fits, strict=True):
             cells.count(spelling, mask)
-        cells.count("twofold date", np.array([len(set(row) - {None}) > 1 for row in zip(*times, strict=True)])[codes])
+        cells.count("ambiguous date", np.array([len(set(row) - {None}) > 1 for row in zip(*times, strict=True)])[codes])
         cells.take("date", np.any(fits, axis=0))
 
 
-class _Cells:
-    """The cells of a chunk that no sort has claimed yet."""
+class _UnclassifiedCells:
+    """The cells of one column of a block that are in no category yet. `left` holds them."""
 
-    def __init__(self, counted: CellCounts, cells: pa.Array, place: Place) -> None:
-        self._evidence, self._place = counted, place
+    def __init__(self, seen: CellCounts, cells: pa.Array, place: Place) -> None:
+        self._seen, self._place = seen, place
         self._rows = np.flatnonzero(np.asarray(cells.is_valid())) if cells.null_count else np.arange(len(cells))
         self.left = without_nulls(cells)
 
     def match(self, pattern: str) -> np.ndarray:
         return np.asarray(matches(self.left, pattern)) if len(self.left) else np.zeros(0, bool)
 
-    def count(self, sort: str, mask: np.ndarray) -> int:
+    def count(self, category: str, mask: np.ndarray) -> int:
         count = int(np.count_nonzero(mask))
         if count:
-            self._evidence.counts[sort] += count
-            if sort not in self._evidence.firsts:
+            self._seen.counts[category] += count
+            if category not in self._seen.firsts:
                 at = int(mask.argmax())
-                self._evidence.firsts[sort] = self._place(int(self._rows[at])), self.left[at].as_py()[:200]
+                self._seen.firsts[category] = self._place(int(self._rows[at])), self.left[at].as_py()[:200]
         return count
 
-    def take(self, sort: str, which: str | np.ndarray) -> pa.Array:
+    def take(self, category: str, which: str | np.ndarray) -> pa.Array:
         """Count, remove and return the cells that match a pattern or a mask."""
         mask = self.match(which) if isinstance(which, str) else which
-        count, cells = self.count(sort, mask), self.left
+        count, cells = self.count(category, mask), self.left
         if not count:
             return cells[:0]
         if count == len(cells):

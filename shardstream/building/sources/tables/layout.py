@@ -31,8 +31,8 @@ _NOT_A_TABLE = (
 
 
 def find_layout(stream: InputStream, kind: str, options: SourceOptions) -> TableLayout | None:
-    """None for a file with no rows."""
-    data, final = _front(stream, options)
+    """Detect a table's dialect, its header and where its data starts. None for a file with no rows."""
+    data, final = _read_front(stream, options)
     at, delimiter = 0, options.delimiter and options.delimiter.encode()
     if options.skip_rows:
         ends = [end.end() for end in islice(LINE_END.finditer(data), options.skip_rows)]
@@ -44,10 +44,10 @@ def find_layout(stream: InputStream, kind: str, options: SourceOptions) -> Table
     if stated := _SEP_LINE.match(data, at):
         at, delimiter = stated.end(), delimiter or stated[1]
     quote = b"" if options.quote == "none" else (options.quote or '"').encode()
-    dialect = Dialect(delimiter, quote) if delimiter else _detect(data, at, final, quote, kind)
+    dialect = Dialect(delimiter, quote) if delimiter else _detect_dialect(data, at, final, quote, kind)
     if _is_spaced(data, at, final, dialect):
         dialect = replace(dialect, spaced=True)
-    rows = _sample(data, at, final, dialect)
+    rows = _sample_rows(data, at, final, dialect)
     if not rows:
         return None
     if max(len(row.cells) for row in rows) > MAX_COLUMNS:
@@ -57,7 +57,7 @@ def find_layout(stream: InputStream, kind: str, options: SourceOptions) -> Table
             f"{stream.name} seems to have spaces between its fields. Pass --delimiter space, or --delimiter comma if "
             "it has one column."
         )
-    finder = _Header(stream.name, data, rows)
+    finder = _HeaderFinder(stream.name, data, rows)
     if options.header_rows == 0:
         names = tuple(f"column_{number + 1}" for number in range(_usual_width(rows)[0]))
         start, title = at if options.keep_blank_lines else rows[0].start, ""
@@ -71,7 +71,7 @@ def find_layout(stream: InputStream, kind: str, options: SourceOptions) -> Table
     return TableLayout(dialect, names, start, finder.line(start), title, options.keep_blank_lines)
 
 
-def _front(stream: InputStream, options: SourceOptions) -> tuple[bytes, bool]:
+def _read_front(stream: InputStream, options: SourceOptions) -> tuple[bytes, bool]:
     """Enough of the file to hold its header and some rows, and whether that is all of it."""
     stream.seek(0)
     lines = 2 * _TITLE_ROWS + (options.skip_rows or 0) + (options.header_rows or 0)
@@ -90,10 +90,10 @@ def _front(stream: InputStream, options: SourceOptions) -> tuple[bytes, bool]:
     return data, len(data) < wanted
 
 
-def _sample(data: bytes, at: int, final: bool, dialect: Dialect) -> list[Row]:
+def _sample_rows(data: bytes, at: int, final: bool, dialect: Dialect) -> list[Row]:
     rows = (row for row in split_rows(data, dialect, final, at) if row.fault or _filled(row))
     found = list(islice(rows, _SAMPLE_ROWS))
-    return found if found or final else _sample(data, at, True, dialect)
+    return found if found or final else _sample_rows(data, at, True, dialect)
 
 
 def _filled(row: Row) -> set[int]:
@@ -106,13 +106,13 @@ def _usual_width(rows: Sequence[Row]) -> tuple[int, int]:
     return max(counts.items(), key=lambda item: (item[1], item[0]), default=(1, 0))
 
 
-def _detect(data: bytes, at: int, final: bool, quote: bytes, kind: str) -> Dialect:
+def _detect_dialect(data: bytes, at: int, final: bool, quote: bytes, kind: str) -> Dialect:
     """The delimiter that gives most rows one width. The file's suffix wins where it splits the first row like them."""
     usual = b"\t" if kind == "tsv" else b","
     scores = {}
     for delimiter in _DELIMITERS:
         if delimiter in data and delimiter != quote:
-            rows = _sample(data, at, final, Dialect(delimiter, quote, spaced=True))
+            rows = _sample_rows(data, at, final, Dialect(delimiter, quote, spaced=True))
             width, count = _usual_width(rows)
             if width > 1:
                 heads = len(rows[0].cells) == width
@@ -126,7 +126,7 @@ def _detect(data: bytes, at: int, final: bool, quote: bytes, kind: str) -> Diale
 
 def _is_spaced(data: bytes, at: int, final: bool, dialect: Dialect) -> bool:
     """Whether a space follows every delimiter in the first rows, as when a table is typed by hand."""
-    rows = [] if dialect.delimiter.isspace() else _sample(data, at, final, Dialect(dialect.delimiter, b""))
+    rows = [] if dialect.delimiter.isspace() else _sample_rows(data, at, final, Dialect(dialect.delimiter, b""))
     split = [row for row in rows[:20] if len(row.cells) > 1]
     quoted = split and dialect.quote and split[0].cells[0].count(dialect.quote) % 2
     cells = [cell for row in split for cell in row.cells[1:] if cell]
@@ -144,7 +144,7 @@ def _is_split_by_spaces(rows: Sequence[Row]) -> bool:
     return alike and all(any(map(_NUMBER.fullmatch, found)) for found in words[1:])
 
 
-class _Header:
+class _HeaderFinder:
     """Judges which of a file's first rows that are not blank names the columns."""
 
     def __init__(self, name: str, data: bytes, rows: Sequence[Row]) -> None:
@@ -169,15 +169,16 @@ class _Header:
         filled = [[row.cells[at] for row in below if row.cells[at].strip()] for at in range(self._width)]
         return {at for at, cells in enumerate(filled) if cells and all(map(_NUMBER.fullmatch, cells))}
 
-    def _names_all(self, index: int) -> bool:
-        """pandas leaves the first column, its index, without a name."""
+    def _names_every_column(self, index: int) -> bool:
+        """Whether this row names each column in use but the first, which pandas leaves unnamed for its index."""
         row = self._rows[index]
         used = set().union(*map(_filled, self._below(index)[:20]))
         return used - {0} <= _filled(row) and bool(used or len(_filled(row)) > 1 or self._width == 1)
 
     def find(self) -> int:
+        """The index of the header among the rows. Any above it are a title."""
         rows = self._rows
-        index = next((at for at in range(min(len(rows), _TITLE_ROWS)) if self._names_all(at)), 0)
+        index = next((at for at in range(min(len(rows), _TITLE_ROWS)) if self._names_every_column(at)), 0)
         if not index or any(_NUMBER.fullmatch(cell) for cell in rows[index].cells):
             return 0
         above, numeric = rows[:index], self._numeric_below(index)

@@ -1,6 +1,6 @@
 """Splitting delimited text into rows of text cells.
 
-There is one grammar, that of `split_rows`. Where a chunk's quotes are regular and its rows are of one width, Arrow's
+There is one grammar, that of `split_rows`. Where a block's quotes are regular and its rows are of one width, Arrow's
 parser gives the same cells many times faster, and is used instead.
 """
 
@@ -30,16 +30,18 @@ _MAX_PADDING = 64  # unnamed columns that a row may leave out
 
 @dataclass(frozen=True)
 class Dialect:
+    """How a table separates and quotes its fields."""
+
     delimiter: bytes
     quote: bytes  # empty if nothing quotes
     spaced: bool = False  # a space follows each delimiter, and is no part of the cell
 
     @cached_property
-    def opening(self) -> re.Pattern[bytes]:
+    def opening_quote(self) -> re.Pattern[bytes]:
         return re.compile((b" *" if self.spaced else b"") + re.escape(self.quote) if self.quote else b"(?!)")
 
     @cached_property
-    def bare(self) -> re.Pattern[bytes]:
+    def unquoted_field(self) -> re.Pattern[bytes]:
         return re.compile(b"[^\r\n%s]*" % re.escape(self.delimiter))
 
 
@@ -57,14 +59,14 @@ class TableLayout:
     dialect: Dialect
     names: tuple[str, ...]  # "" for a column with no name
     start: int  # the offset of the first row of data
-    line: int
+    line: int  # the number of that row's line
     skipped: str = ""  # the first line of a title that was found and left out
     keeps_blank: bool = False  # a blank row is a record
 
 
 @dataclass
 class RowBlock:
-    """Whole rows of a table. Repeats of the header are gone, and so are blank rows unless the layout keeps them."""
+    """A run of rows, as columns of text. It omits repeats of the header, and blank rows unless those are kept."""
 
     columns: list[pa.Array]
     offsets: np.ndarray  # of each row
@@ -100,17 +102,17 @@ def _quoted_row(data: bytes, dialect: Dialect, final: bool, start: int, next_lin
     quote, cells, at = dialect.quote, [], start
     advice = "Double each quote inside a field, or pass --quote none if this table does not quote its fields."
     while True:
-        if opened := dialect.opening.match(data, at):
+        if opened := dialect.opening_quote.match(data, at):
             close = data.find(quote, opened.end())
             while close >= 0 and data[close + 1 : close + 2] == quote:
                 close = data.find(quote, close + 2)
             if close < 0:
                 return Row(start, next_line, [], f"a quote is never closed. {advice}") if final else None
-            after = dialect.bare.match(data, close + 1)
+            after = dialect.unquoted_field.match(data, close + 1)
             if after is None or after[0].strip(b" "):
                 return Row(start, next_line, [], f"text follows a closing quote. {advice}")
             cells.append(data[opened.end() : close].replace(quote * 2, quote))
-        elif after := dialect.bare.match(data, at):
+        elif after := dialect.unquoted_field.match(data, at):
             cells.append(after[0].lstrip(b" ") if dialect.spaced and cells else after[0])
         at = after.end() if after else at
         if data[at : at + 1] != dialect.delimiter:
@@ -119,7 +121,7 @@ def _quoted_row(data: bytes, dialect: Dialect, final: bool, start: int, next_lin
         at += 1
 
 
-def iter_chunks(
+def iter_blocks(
     stream: InputStream, layout: TableLayout, start: int, stop: int, line: int, strict: bool
 ) -> Iterator[RowBlock]:
     """The rows in [start, stop), both of which are row boundaries. `strict` raises on text that is not UTF-8."""
@@ -136,7 +138,7 @@ def iter_chunks(
             raise DataError(f"{stream.name}, line {wrong[0]}: {wrong[1]}")
         if size:
             lines = line + np.searchsorted(ends, offsets, "right")
-            yield _tidied(RowBlock(columns, offsets + start, lines, faults, size), layout)
+            yield _without_blanks_and_repeats(RowBlock(columns, offsets + start, lines, faults, size), layout)
         if final:
             return
         line += int(np.searchsorted(ends, size, "right"))
@@ -158,7 +160,7 @@ def _line_ends(data: bytes) -> np.ndarray:
 
 
 def _row_ends(data: bytes, dialect: Dialect, final: bool, ends: np.ndarray) -> np.ndarray | None:
-    """None unless every quote opens a field, closes one or is doubled, so that counting them finds the rows."""
+    """The offset after each row, by counting quotes. None unless each opens a field, closes one or is doubled."""
     ends = ends[ends < len(data)]
     if dialect.quote and dialect.quote in data:
         codes = np.frombuffer(b"\n" + data + b"\n", np.uint8)
@@ -242,17 +244,17 @@ def _wrong_width(found: int, wanted: int, row: bytes) -> str:
     return f"the row has {found} field(s), but the header has {wanted}: {text!r}. {fix}"
 
 
-def _tidied(chunk: RowBlock, layout: TableLayout) -> RowBlock:
+def _without_blanks_and_repeats(block: RowBlock, layout: TableLayout) -> RowBlock:
     none = np.zeros(0, np.int64)
-    blank = none if layout.keeps_blank else _rows_equal(chunk.columns, [""] * len(layout.names))
-    repeats = _rows_equal(chunk.columns, layout.names) if sum(map(bool, layout.names)) > 1 else none
+    blank = none if layout.keeps_blank else _rows_equal(block.columns, [""] * len(layout.names))
+    repeats = _rows_equal(block.columns, layout.names) if sum(map(bool, layout.names)) > 1 else none
     if not len(blank) and not len(repeats):
-        return chunk
-    keep = np.ones(len(chunk.offsets), bool)
+        return block
+    keep = np.ones(len(block.offsets), bool)
     keep[blank] = keep[repeats] = False
     mask = pa.array(keep)
-    columns = [column.filter(mask) for column in chunk.columns]
-    return RowBlock(columns, chunk.offsets[keep], chunk.lines[keep], chunk.faults, chunk.size, len(repeats), len(blank))
+    columns = [column.filter(mask) for column in block.columns]
+    return RowBlock(columns, block.offsets[keep], block.lines[keep], block.faults, block.size, len(repeats), len(blank))
 
 
 def _rows_equal(columns: list[pa.Array], cells: list[str] | tuple[str, ...]) -> np.ndarray:

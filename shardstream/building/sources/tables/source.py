@@ -16,7 +16,7 @@ from shardstream.building.sources.tables.cells import MAX_SEARCHED_CELLS, CellFo
 from shardstream.building.sources.tables.counts import CellCounts
 from shardstream.building.sources.tables.inference import TypeInference
 from shardstream.building.sources.tables.layout import find_end, find_layout
-from shardstream.building.sources.tables.rows import RowBlock, TableLayout, iter_chunks
+from shardstream.building.sources.tables.rows import RowBlock, TableLayout, iter_blocks
 from shardstream.columns.errors import ConversionError
 from shardstream.errors import DataError, UsageError
 from shardstream.storage import Entry
@@ -27,7 +27,7 @@ _TOTAL = re.compile(r"(grand |sub-?)?totals?( général)?:?|sum(me)?:?|gesamt(su
 
 @dataclass
 class _TableScan:
-    """What reading one file found."""
+    """What planning learns from one file."""
 
     layout: TableLayout
     seekable: bool
@@ -55,39 +55,40 @@ def plan(planning: Planning) -> list[Piece]:
     fine_step = planning.fine_step
     columns: dict[str, CellCounts] = {}
     named: set[str] = set()
-    notes: dict[str, str] = {}  # one of each sort
+    notes: dict[str, str] = {}  # the first on each topic
     cuts, semicolons = [], True
     for at in range(0, len(planning.entries), _FILES_AT_A_TIME):
         entries = planning.entries[at : at + _FILES_AT_A_TIME]
-        surveys = planning.store.map(lambda entry: _survey(planning, entry, fine_step), entries)
-        for entry, survey in zip(entries, surveys, strict=True):
-            if survey is None:
+        scans = planning.store.map(lambda entry: _scan_table(planning, entry, fine_step), entries)
+        for entry, scan in zip(entries, scans, strict=True):
+            if scan is None:
                 notes.setdefault("empty", f"{entry.path} is empty.")
                 continue
-            if named and named != set(survey.layout.names) - {""}:
-                if named.isdisjoint(survey.layout.names):
+            if named and named != set(scan.layout.names) - {""}:
+                if named.isdisjoint(scan.layout.names):
                     raise DataError(
                         f"{planning.store.locate(entry.path)} shares no column with the files before it. If it lacks "
                         "the header, add that. If it is another table, name the files you want with a glob."
                     )
                 notes.setdefault("columns", f"{entry.path} has other columns than the files before it. Gaps are null.")
-            named.update(filter(None, survey.layout.names))
-            semicolons &= survey.layout.dialect.delimiter == b";"
-            if survey.layout.skipped:
-                above = f"the lines above the header of {entry.path}, from {survey.layout.skipped!r}"
+            named.update(filter(None, scan.layout.names))
+            semicolons &= scan.layout.dialect.delimiter == b";"
+            if scan.layout.skipped:
+                above = f"the lines above the header of {entry.path}, from {scan.layout.skipped!r}"
                 notes.setdefault("title", f"Left out {above}. Pass --skip-rows to choose the header yourself.")
-            if survey.repeats:
-                notes.setdefault("repeats", f"Left out {survey.repeats} repeat(s) of the header in {entry.path}.")
-            if survey.blanks:
-                blanks = f"{survey.blanks:,} blank row(s) in {entry.path}"
+            if scan.repeats:
+                notes.setdefault("repeats", f"Left out {scan.repeats} repeat(s) of the header in {entry.path}.")
+            if scan.blanks:
+                blanks = f"{scan.blanks:,} blank row(s) in {entry.path}"
                 notes.setdefault("blanks", f"Left out {blanks}. If they are records, pass --keep-blank-lines.")
-            for name, counted in survey.columns.items():
-                columns.setdefault(name, CellCounts()).merge(counted)
-            cuts.append((survey.pieces, survey.seekable))
+            for name, seen in scan.columns.items():
+                columns.setdefault(name, CellCounts()).merge(seen)
+            cuts.append((scan.pieces, scan.seekable))
     kept = {name: seen for name, seen in columns.items() if name in named or seen.counts["filled"]}
     _check_declared(planning, kept)
     inference = TypeInference(kept, planning.options, semicolons)
-    planning.facts["readings"] = [inference.reading(name, planning.declared.get(name)).to_json() for name in kept]
+    formats = [inference.cell_format(name, planning.declared.get(name)) for name in kept]
+    planning.facts["readings"] = [cell_format.to_json() for cell_format in formats]
     planning.notes += [*notes.values(), *inference.notes]
     return planning.final_pieces(cuts)
 
@@ -99,44 +100,44 @@ def _check_declared(planning: Planning, columns: dict[str, CellCounts]) -> None:
         raise UsageError(f"--column-types names {unknown[0]!r}, which the table lacks. Its columns are: {known}.")
 
 
-def _survey(planning: Planning, entry: Entry, step: int) -> _TableScan | None:
+def _scan_table(planning: Planning, entry: Entry, step: int) -> _TableScan | None:
     """Read one file through, to count its cells and cut it into pieces. None if it has no rows."""
     options = planning.options
     stream = InputStream(planning.store, entry, text=True, encoding=options.encoding)
     layout = find_layout(stream, planning.facts["kind"], options)
     if layout is None:
         return None
-    survey = _TableScan(layout, stream.seekable, {name: CellCounts() for name in _column_names(layout)})
+    scan = _TableScan(layout, stream.seekable, {name: CellCounts() for name in _column_names(layout)})
     cutter = Cutter(entry, step, layout.start, layout.line)
     first = last = None
     stop = find_end(stream, options.skip_footer)
-    for chunk in iter_chunks(stream, layout, layout.start, stop, layout.line, strict=options.encoding is None):
-        cutter.add_many(chunk.offsets, chunk.lines)
-        survey.repeats += chunk.repeats
-        survey.blanks += chunk.blanks
-        if not len(chunk.lines):
+    for block in iter_blocks(stream, layout, layout.start, stop, layout.line, strict=options.encoding is None):
+        cutter.add_many(block.offsets, block.lines)
+        scan.repeats += block.repeats
+        scan.blanks += block.blanks
+        if not len(block.lines):
             continue
-        place = _places(stream.name, chunk.lines)
-        for (name, counted), cells in zip(survey.columns.items(), chunk.columns, strict=True):
-            counted.observe(cells, place, options, declared=name in planning.declared)
-        first, last = first or _row(chunk, 0, place), _row(chunk, len(chunk.lines) - 1, place)
-    survey.pieces = cutter.finish(stream.position)
+        place = _places(stream.name, block.lines)
+        for (name, seen), cells in zip(scan.columns.items(), block.columns, strict=True):
+            seen.observe(cells, place, options, declared=name in planning.declared)
+        first, last = first or _row_at(block, 0, place), _row_at(block, len(block.lines) - 1, place)
+    scan.pieces = cutter.finish(stream.position)
     if first and last:
-        _refuse_odd_rows(planning, survey, first, last)
-    return survey
+        _refuse_odd_rows(planning, scan, first, last)
+    return scan
 
 
-def _row(chunk: RowBlock, row: int, place: Place) -> tuple[str, list[str]]:
-    return place(row), [column[row].as_py().strip() for column in chunk.columns]
+def _row_at(block: RowBlock, row: int, place: Place) -> tuple[str, list[str]]:
+    return place(row), [column[row].as_py().strip() for column in block.columns]
 
 
 def _refuse_odd_rows(
-    planning: Planning, survey: _TableScan, first: tuple[str, list[str]], last: tuple[str, list[str]]
+    planning: Planning, scan: _TableScan, first: tuple[str, list[str]], last: tuple[str, list[str]]
 ) -> None:
-    """A row of units below the header, or of totals below the data, would pass for a record."""
+    """Raise for a row of units below the header, or of totals below the data, which would pass for a record."""
     numeric = {
         at: seen
-        for at, (name, seen) in enumerate(survey.columns.items())
+        for at, (name, seen) in enumerate(scan.columns.items())
         if name not in planning.declared
         and seen.counts["integer"] + seen.counts["number"] >= max(2, seen.counts["filled"] - 1)
     }
@@ -156,22 +157,24 @@ def _refuse_odd_rows(
 
 
 class TableReader(StreamReader):
-    _last: tuple[Entry, TableLayout | None] | None = None
+    """Reads CSV and TSV files, with the cell formats that planning chose."""
+
+    _last_layout: tuple[Entry, TableLayout | None] | None = None
 
     @cached_property
-    def _readings(self) -> list[CellFormat]:
+    def _formats(self) -> list[CellFormat]:
         return [CellFormat.from_json(stored) for stored in self.spec["readings"]]
 
     def read_stream(self, stream: InputStream, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
-        if self._last is None or self._last[0] != piece.entry:
-            self._last = piece.entry, find_layout(stream, self.spec["kind"], self.options)
-        if layout := self._last[1]:
-            for chunk in iter_chunks(stream, layout, piece.start, piece.stop, piece.first, strict=False):
-                for line, cause in chunk.faults:
+        if self._last_layout is None or self._last_layout[0] != piece.entry:
+            self._last_layout = piece.entry, find_layout(stream, self.spec["kind"], self.options)
+        if layout := self._last_layout[1]:
+            for block in iter_blocks(stream, layout, piece.start, piece.stop, piece.first, strict=False):
+                for line, cause in block.faults:
                     on_error(f"{stream.name}, line {line}", DataError(cause))
-                if len(chunk.lines):
-                    texts = pa.record_batch(chunk.columns, _column_names(layout))
-                    yield from self._batches(texts, stream.name, chunk.lines, chunk.size, on_error)
+                if len(block.lines):
+                    texts = pa.record_batch(block.columns, _column_names(layout))
+                    yield from self._batches(texts, stream.name, block.lines, block.size, on_error)
 
     def _batches(
         self, texts: pa.RecordBatch, name: str, lines: np.ndarray, weight: int, on_error: OnError
@@ -194,13 +197,13 @@ class TableReader(StreamReader):
         by_name = dict(zip(texts.schema.names, texts.columns, strict=True))
         arrays = []
         faults: dict[int, str] = {}
-        for reading in self._readings:
-            cells = by_name.get(reading.column.name)
+        for cell_format in self._formats:
+            cells = by_name.get(cell_format.column.name)
             if cells is None:
-                arrays.append(pa.nulls(len(texts), reading.column.arrow))
+                arrays.append(pa.nulls(len(texts), cell_format.column.arrow))
                 continue
-            values, wrong = read_cells(cells, reading, self.options)
+            values, wrong = read_cells(cells, cell_format, self.options)
             arrays.append(values)
             for row in wrong:
-                faults.setdefault(row, cell_fault(cells[row].as_py(), reading))
-        return pa.record_batch(arrays, [reading.column.name for reading in self._readings]), faults
+                faults.setdefault(row, cell_fault(cells[row].as_py(), cell_format))
+        return pa.record_batch(arrays, [cell_format.column.name for cell_format in self._formats]), faults
