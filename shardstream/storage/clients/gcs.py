@@ -40,8 +40,10 @@ class GcsClient:
         self._authorized_until = 0.0
 
     async def open(self) -> None:
-        self._filesystem.session_kwargs = session_settings(self._filesystem.session_kwargs)
-        self._session = await self._filesystem._set_session()
+        settings = self._filesystem.session_kwargs = session_settings(self._filesystem.session_kwargs)
+        # gcsfs has no public way to open its session. Without the private one, we open a plain session of our own.
+        set_session = getattr(self._filesystem, "_set_session", None)
+        self._session = await set_session() if set_session else aiohttp.ClientSession(**settings)
 
     async def close(self) -> None:
         await self._session.close()

@@ -33,6 +33,8 @@ class OtherClient:
             ) from None
         login = where.login + "@" if where.login else ""
         self.filesystem, _ = fsspec.url_to_fs(f"{where.scheme}://{login}{where.host}/", **{**options, **FRESH})
+        # Only the private method knows the names that a wrapper, such as simplecache, gets from its target filesystem.
+        self._strip_protocol = getattr(self.filesystem, "_strip_protocol", fsspec.core.strip_protocol)
 
     async def open(self) -> None:
         pass
@@ -44,7 +46,7 @@ class OtherClient:
         pass
 
     def _name(self, where: Location) -> str:
-        return self.filesystem._strip_protocol(where.url)
+        return self._strip_protocol(where.url)
 
     async def stat(self, where: Location, progress: RequestProgress) -> tuple[int, str]:
         info = await in_thread(lambda: self.filesystem.info(self._name(where)))

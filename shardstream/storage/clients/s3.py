@@ -37,8 +37,7 @@ class S3Client:
         self._s3 = await self._filesystem.set_session()
         # The wildcard puts this ahead of a handler of botocore's that parses the page too.
         self._s3.meta.events.register_first("before-parse.*.ListObjectsV2", _keep_listing_unparsed)
-        if agent := getattr(self._s3, "_user_agent_creator", None):  # it would build that header twice a request
-            agent.to_string = cache(agent.to_string)
+        _cache_user_agent(self._s3)
         self._reads = Reads(self._s3, partial(self.call, "get_object"))
 
     async def close(self) -> None:
@@ -48,11 +47,15 @@ class S3Client:
         pass
 
     async def call(self, name: str, where: Location, **arguments: Any) -> dict[str, Any]:
-        method = getattr(self._s3, name)
-        # This adds the user's s3_additional_kwargs, and drops whatever the operation does not take.
-        arguments = self._filesystem._get_s3_method_kwargs(method, Bucket=where.host, Key=where.path, **arguments)
+        """Call botocore's method `name`, adding the user's settings (encryption, requester pays) that it takes."""
+        meta = self._s3.meta
+        accepted = meta.service_model.operation_model(meta.method_to_api_mapping[name]).input_shape.members
+        settings = {**self._filesystem.s3_additional_kwargs, **self._filesystem.req_kw}
+        if settings.get("RequestPayer") is None:  # s3fs takes None for "off", and botocore refuses it
+            settings.pop("RequestPayer", None)
+        offered = {**settings, "Bucket": where.host, "Key": where.path, **arguments}
         try:
-            return await method(**arguments)
+            return await getattr(self._s3, name)(**{key: value for key, value in offered.items() if key in accepted})
         except ClientError as error:
             status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
             code, message = (error.response.get("Error", {}).get(field) or "" for field in ("Code", "Message"))
@@ -127,6 +130,13 @@ class _Multipart:
 
     async def abort(self) -> None:
         await self._call("abort_multipart_upload")
+
+
+def _cache_user_agent(s3: Any) -> None:
+    """botocore builds this header twice a request. The builder is private; without it, only the saving is lost."""
+    agent: Any = getattr(s3, "_user_agent_creator", None)
+    if hasattr(agent, "to_string"):
+        agent.to_string = cache(agent.to_string)
 
 
 def _keep_listing_unparsed(response_dict: dict[str, Any], customized_response_dict: dict[str, Any], **_: Any) -> None:

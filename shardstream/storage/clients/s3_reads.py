@@ -40,7 +40,10 @@ class Reads:
     """`get_object` makes the whole call through botocore's client `s3`, with no Range."""
 
     def __init__(self, s3: Any, get_object: Callable[[Location], Awaitable[dict[str, Any]]]) -> None:
-        self._s3, self._get_object = s3, get_object
+        self._get_object = get_object
+        # botocore has no public way to send a signed request again. Without this session, each read is signed afresh.
+        session = getattr(getattr(s3, "_endpoint", None), "http_session", None)
+        self._session: Any = session if isinstance(session, AIOHTTPSession) else None
         self._signed: dict[tuple[str, str], _Get] = {}  # oldest first
         s3.meta.events.register_first("before-send.s3.GetObject", _add_range)
 
@@ -58,7 +61,7 @@ class Reads:
         _running.set(wanted)
         found = await self._get_object(where)
         head, body = found["ResponseMetadata"], found["Body"]
-        if end is not None and isinstance(self._s3._endpoint.http_session, AIOHTTPSession):
+        if end is not None and self._session is not None:
             self._signed.pop(key, None)
             self._signed[key] = wanted
             if len(self._signed) > _KEPT:
@@ -68,7 +71,7 @@ class Reads:
     async def _again(self, signed: Any, range: str) -> aiohttp.ClientResponse:
         request = copy.copy(signed)
         request.headers = {**signed.headers, "Range": range}
-        return (await self._s3._endpoint.http_session.send(request)).raw
+        return (await self._session.send(request)).raw
 
 
 def _add_range(request: Any, **_: Any) -> None:
