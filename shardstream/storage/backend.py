@@ -87,18 +87,14 @@ class RequestTracker:
             raise CancelledError("the request was abandoned because its reader was closed")
 
     def watch(self, future: Future[Any]) -> None:
-        """Cancel `future` along with this tracker, until it is forgotten."""
-        with self._lock:
-            self._waiting.add(future)
+        """Cancel `future` along with this tracker, until it is done."""
+        self._waiting.add(future)
+        future.add_done_callback(self._waiting.discard)
         if self.cancelled:
             future.cancel()
 
-    def forget(self, future: Future[Any]) -> None:
-        with self._lock:
-            self._waiting.discard(future)
-
     def cancel(self) -> None:
-        # No lock: a finaliser may call this in a thread that is inside `count`. Copying a set is atomic.
+        # No lock: a finaliser may call this in a thread that is inside `count`. Each set operation is atomic.
         self.cancelled, self.open_files = True, None
         for future in self._waiting.copy():
             future.cancel()

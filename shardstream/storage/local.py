@@ -115,13 +115,24 @@ class LocalBackend:
             refuse_growth(self._place(path), status.st_size, self._scope.sizes[path])
         return descriptor, status.st_size
 
-    def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes:
-        with _Opened(self, path) as (descriptor, size):
-            if end is None:
-                end = max(size, start)
-                if limit is not None and end - start > limit:
-                    raise too_long(self._place(path), limit)
-            return self._pread(path, descriptor, size, start, end)
+    def read(self, path: str, start: int, end: int | None, limit: int | None, listed: int | None = None) -> bytes:
+        """With `listed`, the file must still have that size."""
+        try:
+            descriptor, size = self._open(path)
+            try:
+                if listed is not None and size != listed:
+                    raise changed(self._place(path), listed, size)
+                if end is None:
+                    end = max(size, start)
+                    if limit is not None and end - start > limit:
+                        raise too_long(self._place(path), limit)
+                return self._pread(path, descriptor, size, start, end)
+            finally:
+                os.close(descriptor)
+        except StoreError:
+            raise
+        except OSError as error:
+            raise _explain(error, self._place(path), "read") from error
 
     def _pread(self, path: str, descriptor: int, size: int, start: int, end: int) -> bytes:
         if end > size:
@@ -168,10 +179,7 @@ class LocalBackend:
         objects = []
         for path, listed, _ in entries:
             try:
-                with _Opened(self, path) as (descriptor, size):
-                    if size != listed:
-                        raise changed(self._place(path), listed, size)
-                    objects.append(self._pread(path, descriptor, size, 0, size))
+                objects.append(self.read(path, 0, None, None, listed))
             except NotFoundError as error:
                 raise changed(self._place(path), listed, None) from error
         return objects
@@ -230,29 +238,6 @@ class _OpenFile:
         self.descriptor, self.size = descriptor, size
         weakref.finalize(self, os.close, descriptor).atexit = False
         self.alive.add(self)
-
-
-class _Opened:
-    """A file's descriptor and size for the length of a `with`, with the system's errors explained."""
-
-    __slots__ = ("_descriptor", "_place", "_size")
-
-    def __init__(self, backend: LocalBackend, path: str) -> None:
-        self._place = backend._place(path)
-        try:
-            self._descriptor, self._size = backend._open(path)
-        except StoreError:
-            raise
-        except OSError as error:
-            raise _explain(error, self._place, "read") from error
-
-    def __enter__(self) -> tuple[int, int]:
-        return self._descriptor, self._size
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        os.close(self._descriptor)
-        if isinstance(error, OSError) and not isinstance(error, StoreError):
-            raise _explain(error, self._place, "read") from error
 
 
 class _LocalUpload:

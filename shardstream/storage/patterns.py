@@ -7,7 +7,8 @@ import heapq
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import chain, groupby, islice, takewhile
 from typing import Any
 
@@ -56,10 +57,7 @@ def expand_lazily(source: Source, options: Options = None) -> tuple[Store, Itera
     if other := next((item for item in items if item[:2] != items[0][:2]), None):
         raise UsageError(f"{items[0].url} and {other.url} are in different stores. List files from one of them.")
     top = Store(items[0]._replace(path="" if items[0].scheme else "/").url, _with_secrets(items, options, ""))
-    if len(items) == 1:
-        found = [_resolve(top, items[0])]
-    else:
-        found = _in_parallel(top, lambda item: _settled(_resolve(top, item)), items)
+    found = [_resolve(top, items[0])] if len(items) == 1 else _find_each(top, partial(_resolve, top), items)
     root = _shared_folder([folder for folder, _ in found])
     store = Store(top.locate(root), _with_secrets(items, options, root))
     return store, chain.from_iterable(_rebased(entries, folder, root) for folder, entries in found)
@@ -74,15 +72,17 @@ def _with_secrets(items: Sequence[Location], options: Options, root: str) -> Opt
 
 
 # A folder, relative to the top of its disk, bucket or server, and files relative to that folder.
-_Found = tuple[str, Iterator[Entry]]
+_Found = tuple[str, Iterable[Entry]]
 
 
-def _in_parallel(store: Store, function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    return list(map(function, items)) if store.is_local else store.map(function, items)  # a disk answers at once
+def _find_each(top: Store, find: Callable[[Any], _Found], items: Sequence[Any]) -> list[_Found]:
+    """The files of each item, as a list. Only a remote store is asked in parallel: a disk answers at once."""
 
+    def find_all(item: Any) -> _Found:
+        folder, entries = find(item)
+        return folder, list(entries)
 
-def _settled(found: _Found) -> _Found:
-    return found[0], iter(list(found[1]))
+    return list(map(find_all, items)) if top.is_local else top.map(find_all, items)
 
 
 def _resolve(top: Store, item: Location) -> _Found:
@@ -114,7 +114,7 @@ def _missing(top: Store, path: str) -> NotFoundError:
 def _literal(top: Store, path: str) -> _Found | None:
     if path and (entry := top.stat(path)):
         folder, _, name = path.rpartition("/")
-        return folder, iter([entry._replace(path=name)])
+        return folder, [entry._replace(path=name)]
     if top.is_web:
         return None
     entries = _below(top, path, "", None)
@@ -171,18 +171,17 @@ def _braced(top: Store, pattern: str) -> _Found:
     """Every name that braces spell must exist: a missing shard is not something to pass over."""
 
     def resolve(path: str) -> _Found:
-        found = _literal(top, path) or (_WILDCARD.search(path) and not top.is_web and _globbed(top, path))
-        if found:
-            return _settled(found)
-        if _WILDCARD.search(path) and not top.is_web:  # as in *.{jpg,png}
-            return path.rpartition("/")[0], iter(())
+        if found := _literal(top, path):
+            return found
+        if _WILDCARD.search(path) and not top.is_web:
+            return _globbed(top, path) or ("", [])  # it may match nothing, as in *.{jpg,png}
         raise _missing(top, path)
 
-    found = [(folder, list(entries)) for folder, entries in _in_parallel(top, resolve, _spell(pattern))]
-    if not (found := [(folder, entries) for folder, entries in found if entries]):
+    found = [(folder, entries) for folder, entries in _find_each(top, resolve, _spell(pattern)) if entries]
+    if not found:
         raise _missing(top, pattern)
     root = _shared_folder([folder for folder, _ in found])
-    merged = heapq.merge(*(_rebased(iter(entries), folder, root) for folder, entries in found))
+    merged = heapq.merge(*(_rebased(entries, folder, root) for folder, entries in found))
     return root, (next(same) for _, same in groupby(merged, lambda entry: entry.path))
 
 
@@ -216,6 +215,7 @@ def _shared_folder(folders: Sequence[str]) -> str:
     return "/".join(same[0] for same in takewhile(lambda names: len(set(names)) == 1, levels))
 
 
-def _rebased(entries: Iterator[Entry], folder: str, root: str) -> Iterator[Entry]:
+def _rebased(entries: Iterable[Entry], folder: str, root: str) -> Iterable[Entry]:
+    """`entries`, which are relative to `folder`, made relative to `root` above it."""
     lead = folder.removeprefix(root).strip("/")
     return (Entry(f"{lead}/{path}", size, stamp) for path, size, stamp in entries) if lead else entries

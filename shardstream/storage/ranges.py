@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import closing
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -26,19 +27,20 @@ class Reply(NamedTuple):
     read: Callable[[], Awaitable[bytes]]  # the next piece, or b"" at the end
     close: Callable[[], object]
 
+    @property
+    def ignores_range(self) -> bool:
+        """Whether the body is the whole object, whatever was asked for."""
+        return self.status != 206 and "content-range" not in self.headers
+
     def layout(self) -> tuple[int, int | None]:
         """Where in the object the body starts, and the object's size if the reply tells."""
-        if self.status != 206 and "content-range" not in self.headers:
+        if self.ignores_range:
             length = self.headers.get("content-length", "")
             return 0, int(length) if length.isdecimal() else None
         found = _CONTENT_RANGE.fullmatch(self.headers.get("content-range", "").strip())
         if not found:
             raise BadReply("a partial reply does not say which bytes it holds")
         return int(found[1]), None if found[3] == "*" else int(found[3])
-
-    @property
-    def stamp(self) -> str:
-        return self.headers.get("etag", "").strip('"') or self.headers.get("last-modified", "")
 
 
 def range_header(start: int, end: int | None) -> str:
@@ -56,7 +58,7 @@ async def receive(
         end = max(size, start) if end is None else end
         if limit is not None and end - start > limit:
             raise too_long(where.url, limit)
-    ignored = reply.status != 206 and "content-range" not in reply.headers
+    ignored = reply.ignores_range
     if not ignored and at != start:
         raise BadReply(f"the reply starts at byte {at} instead of {start}")
     if ignored and start > MAX_SKIPPED_BYTES:
@@ -80,13 +82,15 @@ async def receive(
     return pieces
 
 
-async def measure(reply: Reply, progress: RequestProgress) -> int:
-    """The object's size, from a reply to a request for its first byte, or for all of it."""
-    _, size = reply.layout()
-    if size is None or reply.status == 206:  # reading a short body to its end keeps the connection
-        while piece := await reply.read():
-            progress.advance(len(piece) if size is None else 0)
-    return progress.received if size is None else size
+async def size_and_stamp(reply: Reply, progress: RequestProgress) -> tuple[int, str]:
+    """Of the object, from a reply to a request for its first byte, or for all of it. This closes the reply."""
+    with closing(reply):
+        _, size = reply.layout()
+        if size is None or reply.status == 206:  # reading a short body to its end keeps the connection
+            while piece := await reply.read():
+                progress.advance(len(piece) if size is None else 0)
+        stamp = reply.headers.get("etag", "").strip('"') or reply.headers.get("last-modified", "")
+        return progress.received if size is None else size, stamp
 
 
 @lru_cache(maxsize=64)

@@ -6,17 +6,10 @@ import asyncio
 import concurrent.futures
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, TypeVar
 
-from shardstream.errors import (
-    AccessError,
-    DataError,
-    NotFoundError,
-    ShardstreamError,
-    StoreError,
-    UsageError,
-)
+from shardstream.errors import AccessError, DataError, NotFoundError, ShardstreamError, StoreError, UsageError
 from shardstream.storage import clients, faults
 from shardstream.storage.backend import (
     CHECK_ATTEMPTS,
@@ -77,7 +70,6 @@ class RemoteBackend:
             raise CancelledError(f"{self._root.url}: the request was abandoned because its reader was closed") from None
         finally:
             future.cancel()  # after KeyboardInterrupt it is still running
-            self._scope.forget(future)
 
     def _call(self, work: Work[T]) -> T:
         return self.wait(self.start(work))
@@ -259,11 +251,9 @@ async def _fetch(
             if refusal.status == 416:  # the object ends at or before `start`
                 return None
             raise
-        try:
+        with closing(reply):
             refuse_growth(where.url, reply.layout()[1], size)
             return await receive(reply, where, start, end, limit, progress)
-        finally:
-            reply.close()
 
     pieces = await policy.run(request, where, "read")
     if pieces is None and end is not None:

@@ -19,7 +19,9 @@ from shardstream.storage.ranges import Reply
 
 FRESH = {"skip_instance_cache": True, "use_listings_cache": False}
 
-_MODULES = {"http": "web", "https": "web", "gs": "gcs", "s3": "s3"}
+# The module and class for each scheme. They are imported on first use, as their libraries may not be installed.
+_WEB_CLIENT = ("web", "WebClient")
+_CLIENTS = {"http": _WEB_CLIENT, "https": _WEB_CLIENT, "gs": ("gcs", "GcsClient"), "s3": ("s3", "S3Client")}
 
 
 class Parts(Protocol):
@@ -36,7 +38,8 @@ class Parts(Protocol):
 class Client(Protocol):
     """Error replies are raised as `Refusal`."""
 
-    async def open(self) -> None: ...
+    async def open(self) -> None:
+        """Start the session, on the request loop. This, `close` and `disown` do nothing unless they are overridden."""
 
     async def close(self) -> None: ...
 
@@ -61,12 +64,13 @@ class Client(Protocol):
 
 async def connect(where: Location, options: Mapping[str, Any]) -> Client:
     def make() -> Client:  # importing a client and finding credentials both block
+        module_name, class_name = _CLIENTS.get(where.scheme, ("other", "OtherClient"))
         try:
-            module = importlib.import_module(f"{__name__}.{_MODULES.get(where.scheme, 'other')}")
+            module = importlib.import_module(f"{__name__}.{module_name}")
         except ModuleNotFoundError as error:
             extra = "shardstream[s3]" if where.scheme == "s3" else error.name
             raise UsageError(f"{where.scheme}:// needs {error.name}. Install it: pip install '{extra}'") from None
-        return module.make_client(where, dict(options))
+        return getattr(module, class_name)(where, dict(options))
 
     client = await in_thread(make)
     await client.open()

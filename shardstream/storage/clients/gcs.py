@@ -18,7 +18,7 @@ from gcsfs.retry import HttpError
 from yarl import URL
 
 from shardstream.storage.background import in_thread
-from shardstream.storage.clients import FRESH
+from shardstream.storage.clients import FRESH, Client
 from shardstream.storage.clients.web import NO_TIMEOUT, reply_of, session_settings
 from shardstream.storage.faults import BadReply, ErrorReply
 from shardstream.storage.listing import KeyRange, Page
@@ -30,8 +30,8 @@ _TOKEN_SECONDS = 60  # gcsfs renews a token five minutes before it expires
 _BINARY = {"Content-Type": "application/octet-stream"}
 
 
-class GcsClient:
-    def __init__(self, options: dict[str, Any]) -> None:
+class GcsClient(Client):
+    def __init__(self, where: Location, options: dict[str, Any]) -> None:
         self._filesystem = GCSFileSystem(**{**options, **FRESH, "asynchronous": True})
         self._endpoint = self._filesystem.base.removesuffix("/storage/v1/").rstrip("/")
         payer = self._filesystem.requester_pays
@@ -187,7 +187,3 @@ def _refusal(status: int, body: bytes) -> ErrorReply:
         return ErrorReply(status, "NoSuchBucket")
     garbled = status == 400 and re.search(r"doesn't match calculated", message)
     return ErrorReply(status, "BadDigest" if garbled else "", message)
-
-
-def make_client(where: Location, options: dict[str, Any]) -> GcsClient:
-    return GcsClient(options)

@@ -10,7 +10,7 @@ import fsspec
 
 from shardstream.errors import UsageError
 from shardstream.storage.background import in_thread
-from shardstream.storage.clients import FRESH
+from shardstream.storage.clients import FRESH, Client
 from shardstream.storage.listing import KeyRange, Page
 from shardstream.storage.locations import Location
 from shardstream.storage.policy import RequestProgress
@@ -23,7 +23,7 @@ def _stamp(info: dict[str, Any]) -> str:
     return next((str(info[name]) for name in _STAMPS if info.get(name)), "")
 
 
-class OtherClient:
+class OtherClient(Client):
     def __init__(self, where: Location, options: dict[str, Any]) -> None:
         try:
             fsspec.get_filesystem_class(where.scheme)
@@ -35,15 +35,6 @@ class OtherClient:
         self.filesystem, _ = fsspec.url_to_fs(f"{where.scheme}://{login}{where.host}/", **{**options, **FRESH})
         # Only the private method knows the names that a wrapper, such as simplecache, gets from its target filesystem.
         self._strip_protocol = getattr(self.filesystem, "_strip_protocol", fsspec.core.strip_protocol)
-
-    async def open(self) -> None:
-        pass
-
-    async def close(self) -> None:
-        pass
-
-    def disown(self) -> None:
-        pass
 
     def _name(self, where: Location) -> str:
         return self._strip_protocol(where.url)
@@ -122,7 +113,3 @@ class _Spooled:
 
     async def abort(self) -> None:
         self._spool.close()
-
-
-def make_client(where: Location, options: dict[str, Any]) -> OtherClient:
-    return OtherClient(where, options)

@@ -12,13 +12,13 @@ from xml.etree import ElementTree
 from s3fs import S3FileSystem  # isort: skip (first, so that it is the one named when the extra is missing)
 from botocore.exceptions import ClientError
 
-from shardstream.storage.clients import FRESH
+from shardstream.storage.clients import FRESH, Client
 from shardstream.storage.clients.s3_reads import Reads
 from shardstream.storage.faults import BadReply, ErrorReply
 from shardstream.storage.listing import KeyRange, Page, Row
 from shardstream.storage.locations import Location
 from shardstream.storage.policy import RequestProgress
-from shardstream.storage.ranges import Reply, measure
+from shardstream.storage.ranges import Reply, size_and_stamp
 
 # The policy keeps the deadlines, bounds the requests and retries them.
 _DEFAULTS = {"max_pool_connections": 1024, "connect_timeout": 3600, "read_timeout": 3600}
@@ -27,8 +27,8 @@ _ESCAPED = re.compile(r"[%+&]")
 _QUOTE = re.compile(r'&quot;|&#34;|"')
 
 
-class S3Client:
-    def __init__(self, options: dict[str, Any]) -> None:
+class S3Client(Client):
+    def __init__(self, where: Location, options: dict[str, Any]) -> None:
         config = {**_DEFAULTS, **(options.get("config_kwargs") or {}), **_NO_RETRIES}
         fixed = {**FRESH, "asynchronous": True, "cache_regions": False, "config_kwargs": config}
         self._filesystem = S3FileSystem(**{**options, **fixed})
@@ -42,9 +42,6 @@ class S3Client:
 
     async def close(self) -> None:
         await self._s3.close()
-
-    def disown(self) -> None:
-        pass
 
     async def call(self, name: str, where: Location, **arguments: Any) -> dict[str, Any]:
         """Call botocore's method `name`, adding the user's settings (encryption, requester pays) that it takes."""
@@ -73,10 +70,7 @@ class S3Client:
                 raise
             found = await self.call("head_object", where)
             return found["ContentLength"], found.get("ETag", "").strip('"')
-        try:
-            return await measure(reply, progress), reply.stamp
-        finally:
-            reply.close()
+        return await size_and_stamp(reply, progress)
 
     async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
         query = {"Prefix": prefix, "Delimiter": "/" * shallow, "StartAfter": span.after, "ContinuationToken": token}
@@ -101,12 +95,9 @@ class _Multipart:
     def __init__(self, client: S3Client, where: Location, upload: str) -> None:
         self._client = client
         self._where = where
-        self._upload = upload
+        self._call = partial(client.call, where=where, UploadId=upload)
         self._tags: dict[int, str] = {}
         self._completing = False
-
-    async def _call(self, name: str, **arguments: Any) -> dict[str, Any]:
-        return await self._client.call(name, self._where, UploadId=self._upload, **arguments)
 
     async def send(self, number: int, offset: int, data: bytes) -> None:
         self._tags[number] = (await self._call("upload_part", PartNumber=number, Body=io.BytesIO(data)))["ETag"]
@@ -173,7 +164,3 @@ def _unescape(text: str) -> str:
         return ElementTree.fromstring(f"<a>{text}</a>").text or "" if "&" in text else text
     except ElementTree.ParseError as error:
         raise ValueError("it is not XML") from error
-
-
-def make_client(where: Location, options: dict[str, Any]) -> S3Client:
-    return S3Client(options)

@@ -14,7 +14,7 @@ from shardstream.storage.clients import FRESH
 from shardstream.storage.faults import ErrorReply
 from shardstream.storage.locations import Location
 from shardstream.storage.policy import RequestProgress
-from shardstream.storage.ranges import Reply, measure, range_header
+from shardstream.storage.ranges import Reply, range_header, size_and_stamp
 
 NO_TIMEOUT = aiohttp.ClientTimeout()  # the policy keeps the deadlines
 
@@ -37,7 +37,7 @@ def reply_of(response: aiohttp.ClientResponse) -> Reply:
 
 
 class WebClient:
-    def __init__(self, options: dict[str, Any]) -> None:
+    def __init__(self, where: Location, options: dict[str, Any]) -> None:
         self._filesystem = HTTPFileSystem(**{**options, **FRESH, "asynchronous": True})
         self._request = {**self._filesystem.kwargs, "timeout": NO_TIMEOUT, "auto_decompress": False}
         self._headers = {**self._request.pop("headers", {}), "Accept-Encoding": "identity"}
@@ -82,11 +82,4 @@ class WebClient:
         if reply.status == 206 and reply.headers.get("content-range", "").endswith("*"):
             reply.close()
             reply = await self._get(where, {})
-        try:
-            return await measure(reply, progress), reply.stamp
-        finally:
-            reply.close()
-
-
-def make_client(where: Location, options: dict[str, Any]) -> WebClient:
-    return WebClient(options)
+        return await size_and_stamp(reply, progress)

@@ -124,10 +124,8 @@ def _play(stream: Stream, plan: EpochPlan, lanes: np.ndarray, records: int) -> l
             own.records += len(read.order)
             own.blocks.append(len(read.blocks.counts))
             own.memory.append(float((model.memory(firsts, stops) + (stops - firsts) * RECORD_OVERHEAD_BYTES).sum()))
-            if (
-                not whole
-                and max(own.records / MAX_PLAYED_RECORDS, len(own.blocks) / MAX_PLAYED_WINDOWS) * len(lanes) > 1
-            ):
+            budget_used = max(own.records / MAX_PLAYED_RECORDS, len(own.blocks) / MAX_PLAYED_WINDOWS)
+            if not whole and budget_used * len(lanes) > 1:
                 break
     return played
 

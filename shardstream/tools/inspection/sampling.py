@@ -57,6 +57,5 @@ def choose_sample(manifest: Manifest, wanted: int) -> tuple[np.ndarray, Sample]:
     lengths = np.clip(MAX_KEPT_BYTES // len(firsts) // weights[own], 1, count // len(firsts))
     ids = ranges(firsts, np.minimum(lengths, np.diff(firsts, append=total)))
     shards = len(np.unique(interval_of(manifest.starts, ids)))
-    return ids, Sample(
-        len(ids), len(firsts), shards, whole=False, fronts_only=bool((closed & (strides > 1))[own].any())
-    )
+    fronts_only = bool((closed & (strides > 1))[own].any())
+    return ids, Sample(len(ids), len(firsts), shards, whole=False, fronts_only=fronts_only)
