@@ -68,10 +68,8 @@ def command(
     dry = run != RunOptions() or step is not None
     if sample is None:
         sample = SAMPLE_RECORDS if html or not (dry or record) else 0
-    questions = InspectOptions(
-        sample, head, record or (), GALLERY_RECORDS * bool(html), run if dry else None, step, rank
-    )
-    report = inspect(url, questions, files=files, version=version, storage_options=storage_options(storage_option))
+    asked = InspectOptions(sample, head, record or (), GALLERY_RECORDS * bool(html), run if dry else None, step, rank)
+    report = inspect(url, asked, files=files, version=version, storage_options=storage_options(storage_option))
     if html:
         page.write(report, html)
     if as_json:

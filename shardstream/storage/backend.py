@@ -1,4 +1,4 @@
-"""What `Store` asks of a local or remote backend, and what the two share."""
+"""The interface between `Store` and its local and remote backends, and the errors that both raise."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ CHECK_ATTEMPTS = 3  # fetches of remote bytes that fail a check, before they cou
 
 
 class Entry(NamedTuple):
-    """An object in a store. `stamp` is its ETag, generation or modification time, and is opaque."""
+    """A file or object in a store. `stamp` is its opaque version: an ETag, generation or modification time."""
 
     path: str
     size: int
@@ -42,7 +42,7 @@ class Backend(Protocol):
     def stat(self, path: str) -> Entry | None: ...
 
     def walk(self, folder: str, stem: str, depth: int | None) -> Iterator[Entry]:
-        """In order of path, what lies under `folder` ("" or ending in "/") and goes on with `stem`."""
+        """The files under `folder` ("" or ending in "/") whose relative path starts with `stem`, sorted by path."""
 
     def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes: ...
 
@@ -107,7 +107,7 @@ def too_short(place: str, size: int | None, end: int) -> DamagedError:
     )
 
 
-def refuse_growth(place: str, size: int | None, expected: int | None) -> None:
+def check_not_grown(place: str, size: int | None, expected: int | None) -> None:
     if size is not None and expected is not None and size > expected:
         raise DamagedError(
             f"{place}: the file has grown from {expected} to {size} bytes since it was indexed or opened. Restore it. "

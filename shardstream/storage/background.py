@@ -30,7 +30,7 @@ _EXIT_SECONDS = 2.0
 
 @dataclass(eq=False)
 class CachedClient:
-    """A client, or the making of one, and how many calls are using it."""
+    """A client that Stores with the same options share, as the task that connects it, and its number of users."""
 
     key: Any
     client: asyncio.Task[Client]
@@ -42,10 +42,12 @@ class CachedClient:
 
 
 class RequestLoop:
+    """An asyncio event loop in a daemon thread, with a cache of the most recently used clients."""
+
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.loop.set_exception_handler(lambda *_: None)  # its reports would quote signed URLs; callers get the errors
-        self._leases: list[CachedClient] = []  # most recently used first; touched only on the loop
+        self._clients: list[CachedClient] = []  # most recently used first; touched only on the loop
         self._closing: set[asyncio.Task[None]] = set()
         self._inherited: list[CachedClient] = []
         self._stopped = False
@@ -61,22 +63,22 @@ class RequestLoop:
         refused.cancel()
         return refused
 
-    def lease(self, key: Any, connect: Callable[[], Coroutine[Any, Any, Client]]) -> CachedClient:
-        """The client for `key`, made if need be. The caller takes one from `users` when it is done."""
-        lease = next((lease for lease in self._leases if lease.key == key), None)
-        if lease is not None:
-            self._leases.remove(lease)
-        if lease is None or (lease.client.done() and lease.ready() is None):
-            lease = CachedClient(key, self.loop.create_task(connect()))
-        self._leases.insert(0, lease)
-        lease.users += 1
-        for old in self._leases[_CLIENTS_KEPT:]:
+    def acquire(self, key: Any, connect: Callable[[], Coroutine[Any, Any, Client]]) -> CachedClient:
+        """The client for `key`, made if need be. The caller lowers its `users` by one when it is done."""
+        cached = next((each for each in self._clients if each.key == key), None)
+        if cached is not None:
+            self._clients.remove(cached)
+        if cached is None or (cached.client.done() and cached.ready() is None):
+            cached = CachedClient(key, self.loop.create_task(connect()))
+        self._clients.insert(0, cached)
+        cached.users += 1
+        for old in self._clients[_CLIENTS_KEPT:]:
             if not old.users and old.client.done():
-                self._leases.remove(old)
+                self._clients.remove(old)
                 if client := old.ready():
                     self._closing.add(task := self.loop.create_task(client.close()))
                     task.add_done_callback(self._closing.discard)
-        return lease
+        return cached
 
     def stop(self) -> None:
         closed = self.submit(self._close())
@@ -89,17 +91,18 @@ class RequestLoop:
         for task in running:
             task.cancel()
         await asyncio.gather(*running, return_exceptions=True)
-        clients = filter(None, (lease.ready() for lease in self._leases))
+        clients = filter(None, (cached.ready() for cached in self._clients))
         await asyncio.gather(*(client.close() for client in clients), return_exceptions=True)
 
     def disown(self) -> None:
+        """In a forked child: keep the inherited loop and clients alive for ever, and never use them."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # outlives even the interpreter's shutdown
         atexit.unregister(self.stop)
         _loops.clear()
-        leases, self._leases = self._leases, []
-        self._inherited += leases  # a grandchild has nothing more to do
-        for lease in leases:
-            if client := lease.ready():
+        inherited, self._clients = self._clients, []
+        self._inherited += inherited  # a grandchild has nothing more to do
+        for cached in inherited:
+            if client := cached.ready():
                 client.disown()
 
 
@@ -107,7 +110,7 @@ _loops: dict[int, RequestLoop] = {}  # by process id
 _locks: dict[int, threading.Lock] = {}  # one that another thread held at a fork is never released in the child
 
 
-def background() -> RequestLoop:
+def request_loop() -> RequestLoop:
     """This process's loop, which starts with its first remote request."""
     pid = os.getpid()
     with _locks.setdefault(pid, threading.Lock()):

@@ -29,7 +29,7 @@ def digest(data: bytes | memoryview) -> str:
 
 
 def encode_document(content: Mapping[str, Any], more: str = "") -> bytes:
-    """`more` is further fields that are already JSON text, starting with a comma."""
+    """`content` as a document. `more` is further fields that are already JSON text, starting with a comma."""
     fields = json.dumps({"format_version": FORMAT_VERSION, **content}, separators=(",", ":"))[1:-1]
     body = f"{fields}{more}}}\n".encode()
     return _HEAD % digest(body).encode() + body

@@ -19,9 +19,9 @@ class BadReply(Exception):
     """A reply was late, short, or not the one asked for."""
 
 
-_PASSING_STATUS = (408, 425, 429, 499)
-_LASTING_STATUS = (501, 505, 507)
-_PASSING_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "OperationAborted")
+_TRANSIENT_STATUS = (408, 425, 429, 499)
+_PERMANENT_STATUS = (501, 505, 507)
+_TRANSIENT_CODES = ("RequestTimeout", "SlowDown", "InternalError", "ConditionalRequestConflict", "OperationAborted")
 _GARBLED_CODES = ("BadDigest", "IncompleteBody", "XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch")
 _CREDENTIAL_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "AuthorizationHeaderMalformed")
 
@@ -33,7 +33,7 @@ _NETWORK_ERRORS = {
     *("TransportError", "RequestException"),  # google-auth, requests
 }
 _UNREACHABLE_ERRORS = {"ClientConnectorError", "EndpointConnectionError"}
-_LASTING_ERRORS = {"InvalidURL", "TooManyRedirects"}
+_PERMANENT_ERRORS = {"InvalidURL", "TooManyRedirects"}
 _CREDENTIAL_ERRORS = {
     *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound"),
     *("SSOError", "TokenRetrievalError", "DefaultCredentialsError", "RefreshError", "NonRetryableError"),
@@ -49,24 +49,24 @@ _LOGIN_ADVICE = {
 }
 
 
-def _kinds(error: BaseException) -> set[str]:
+def _class_names(error: BaseException) -> set[str]:
     return {kind.__name__ for kind in type(error).__mro__}
 
 
 def is_transient(error: BaseException) -> bool:
     if isinstance(error, ErrorReply):
-        if error.code in _PASSING_CODES + _GARBLED_CODES or error.status in _PASSING_STATUS:
+        if error.code in _TRANSIENT_CODES + _GARBLED_CODES or error.status in _TRANSIENT_STATUS:
             return True
-        return error.status >= 500 and error.status not in _LASTING_STATUS
-    kinds = _kinds(error)
-    if kinds & _LASTING_ERRORS or "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return error.status >= 500 and error.status not in _PERMANENT_STATUS
+    names = _class_names(error)
+    if names & _PERMANENT_ERRORS or "CERTIFICATE_VERIFY_FAILED" in str(error):
         return False
-    return isinstance(error, BadReply) or bool(kinds & _NETWORK_ERRORS)
+    return isinstance(error, BadReply) or bool(names & _NETWORK_ERRORS)
 
 
 def is_unreachable(error: BaseException) -> bool:
     """Whether no connection was made at all, as with a mistyped host."""
-    return bool(_kinds(error) & _UNREACHABLE_ERRORS)
+    return bool(_class_names(error) & _UNREACHABLE_ERRORS)
 
 
 def is_absent(error: BaseException) -> bool:
@@ -85,7 +85,7 @@ def explain(error: BaseException, cause: str, where: Location, action: str, atte
         return NotFoundError(f"{place}: the bucket {where.host!r} does not exist. Check its name, or create it.")
     if is_absent(error) and action == "read":
         return NotFoundError(f"{place} does not exist. Check the URL.")
-    if _kinds(error) & _CREDENTIAL_ERRORS:
+    if _class_names(error) & _CREDENTIAL_ERRORS:
         return AccessError(f"{place}: there are no usable credentials ({cause}). {advice}")
     if status == 507 or (status in (400, 403) and "quota" in cause.lower()):
         return StoreError(f"{place}: the store is full or over its quota ({cause}). Make room, and run again.")
@@ -93,7 +93,7 @@ def explain(error: BaseException, cause: str, where: Location, action: str, atte
         return AccessError(f"{place}: the bucket bills its readers ({cause}). Set the storage option requester_pays.")
     if status in (401, 403) or code in _CREDENTIAL_CODES or isinstance(error, PermissionError):
         return AccessError(f"{place}: access to {action} it is denied ({cause}). {advice}")
-    if code == "InvalidBucketName" or "ParamValidationError" in _kinds(error):
+    if code == "InvalidBucketName" or "ParamValidationError" in _class_names(error):
         return UsageError(f"{place}: the client refuses the request ({cause}). Check the URL and the storage options.")
     if status == 501 and action == "create":
         return StoreError(

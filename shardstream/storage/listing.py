@@ -1,8 +1,8 @@
-"""List a bucket in parallel, by cutting the range of keys that is still unread.
+"""List a bucket in parallel, by splitting the keys into ranges that are listed side by side.
 
-A listing starts as one range, read page by page. Each full page earns the right to a few cuts, so a small listing
-sends no extra request and a large one at most a few times the fewest possible. Cuts are guesses, from the keys seen so
-far, at where more keys lie; a bad guess costs a request and never a key, because the ranges always tile the whole.
+A listing starts as one range, read page by page. Each full page allows a few more cuts, so a small listing sends no
+extra request and a large one at most a few times the fewest possible. Cuts are guesses, from the keys seen so far, at
+where more keys lie; a bad guess costs a request and never a key, because the ranges always cover the whole.
 """
 
 from __future__ import annotations
@@ -36,15 +36,15 @@ class KeyRange(NamedTuple):
 
 
 class Page(NamedTuple):
-    """Rows may lie outside the span that was asked for. A row whose key ends in "/" is a folder."""
+    """One reply to a list request. Rows may lie outside the range asked for. A key that ends in "/" is a folder."""
 
     rows: list[Row]
-    token: str | None  # asks for the next page of the same span
+    token: str | None  # asks for the next page of the same range
 
 
 @dataclass
 class _KeyDensity:
-    """The keys that lead up to a range, as a measure of how densely keys lie."""
+    """What the keys listed so far show of how densely keys lie, from which the next cuts are guessed."""
 
     first: str = ""
     count: int = 0
@@ -53,6 +53,8 @@ class _KeyDensity:
 
 
 class Listing:
+    """One parallel listing of the keys that start with `prefix`. Await `run`, then read `rows`."""
+
     def __init__(self, fetch: Callable[[KeyRange, str | None], Awaitable[Page]], prefix: str, max_ranges: int) -> None:
         self._fetch = fetch
         self._prefix = prefix
@@ -79,45 +81,46 @@ class Listing:
         rows = (row for _ in range(len(self._pages)) for row in json.loads(self._pages.pop()[1]))
         return rows if self._ordered else iter(sorted(rows))
 
-    def _start(self, span: KeyRange, trail: _KeyDensity) -> None:
-        self._running.add(task := asyncio.create_task(self._read(span, trail)))
+    def _start(self, keys: KeyRange, density: _KeyDensity) -> None:
+        self._running.add(task := asyncio.create_task(self._read(keys, density)))
         task.add_done_callback(self._ended.put_nowait)
 
-    async def _read(self, span: KeyRange, trail: _KeyDensity) -> None:
+    async def _read(self, keys: KeyRange, density: _KeyDensity) -> None:
         token, reached = None, ""
         while True:
-            page = await self._fetch(span, token)
+            page = await self._fetch(keys, token)
             rows, token = sorted(page.rows, key=_key), page.token
             if rows and ((token and rows != page.rows) or rows[0][0] < reached):
                 self._ordered = False
-            stop = len(rows) if span.until is None else bisect_right(rows, span.until, key=_key)
-            kept = rows[bisect_right(rows, span.after, key=_key) : stop]
+            stop = len(rows) if keys.until is None else bisect_right(rows, keys.until, key=_key)
+            kept = rows[bisect_right(rows, keys.after, key=_key) : stop]
             if kept:
                 self._pages.append((kept[0][0], json.dumps(kept, ensure_ascii=False)))
                 reached = kept[-1][0]
-            if not token or stop < len(rows) or reached == span.until:
+            if not token or stop < len(rows) or reached == keys.until:
                 return
-            if kept and self._ordered and (cuts := self._cut(kept, span, trail)):
+            if kept and self._ordered and (cuts := self._cut(kept, keys, density)):
                 for after, until in pairwise(cuts):
-                    self._start(KeyRange(after, until), _KeyDensity(alphabet=trail.alphabet))
-                self._start(KeyRange(cuts[-1], span.until), _KeyDensity(trail.first, trail.count, trail.alphabet))
-                span, token, reached = KeyRange(reached, cuts[0]), None, ""
-                trail = _KeyDensity(alphabet=trail.alphabet)
+                    self._start(KeyRange(after, until), _KeyDensity(alphabet=density.alphabet))
+                self._start(KeyRange(cuts[-1], keys.until), _KeyDensity(density.first, density.count, density.alphabet))
+                keys, token, reached = KeyRange(reached, cuts[0]), None, ""
+                density = _KeyDensity(alphabet=density.alphabet)
 
-    def _cut(self, rows: list[Row], span: KeyRange, trail: _KeyDensity) -> list[str]:
+    def _cut(self, rows: list[Row], keys: KeyRange, density: _KeyDensity) -> list[str]:
+        """The keys at which to split the rest of `keys`, now that `rows` have been read from it."""
         last = rows[-1][0]
-        if trail.uncut >= _PAGES_A_RANGE:  # it is denser than the keys before it, so measure afresh
-            trail.first, trail.count, trail.uncut = "", 0, 0
-        trail.first = trail.first or rows[0][0]
-        trail.count += len(rows)
+        if density.uncut >= _PAGES_A_RANGE:  # it is denser than the keys before it, so measure afresh
+            density.first, density.count, density.uncut = "", 0, 0
+        density.first = density.first or rows[0][0]
+        density.count += len(rows)
         varying = _shared_length(rows[0][0], last)
-        trail.alphabet.update(filter(str.isalnum, set("".join([row[0][varying : varying + 2] for row in rows[::7]]))))
+        density.alphabet.update(filter(str.isalnum, set("".join([row[0][varying : varying + 2] for row in rows[::7]]))))
         self._credit += _CUTS_A_PAGE
         wanted = min(self._credit, self._max_ranges - len(self._running))
-        guesses = _guesses(trail, last, len(self._prefix), len(rows) * _PAGES_A_RANGE)
-        cuts = [cut for cut in islice(guesses, max(0, wanted)) if span.until is None or cut < span.until]
+        guesses = _guesses(density, last, len(self._prefix), len(rows) * _PAGES_A_RANGE)
+        cuts = [cut for cut in islice(guesses, max(0, wanted)) if keys.until is None or cut < keys.until]
         self._credit -= len(cuts)
-        trail.uncut += wanted > 0 and not cuts
+        density.uncut += wanted > 0 and not cuts
         return cuts
 
 
@@ -125,17 +128,17 @@ def _shared_length(first: str, second: str) -> int:
     return next((at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
-def _guesses(trail: _KeyDensity, last: str, fixed: int, keys_apart: int) -> Iterator[str]:
+def _guesses(density: _KeyDensity, last: str, fixed: int, keys_apart: int) -> Iterator[str]:
     """Ascending keys above `last`: count on from it like an odometer, ever faster, from the place that has moved."""
-    place = min(_shared_length(trail.first, last), len(last) - 1)
+    place = min(_shared_length(density.first, last), len(last) - 1)
     if not last[place].isascii():  # too many characters to learn an alphabet, so carry on at the same pace
-        covered = ord(last[place]) - ord(trail.first[place : place + 1] or last[place])
-        step = max(1, covered * keys_apart // trail.count)
+        covered = ord(last[place]) - ord(density.first[place : place + 1] or last[place])
+        step = max(1, covered * keys_apart // density.count)
         yield from (last[:place] + chr(code) for code in range(ord(last[place]) + step, _FIRST_SURROGATE, step))
         return
-    alphabet = sorted(trail.alphabet.union(_DIGITS if trail.alphabet & set(_DIGITS) else ""))
-    moved = sum(trail.first[place : place + 1] < char <= last[place] for char in alphabet)
-    keys_a_step = trail.count / max(1, moved)
+    alphabet = sorted(density.alphabet.union(_DIGITS if density.alphabet & set(_DIGITS) else ""))
+    moved = sum(density.first[place : place + 1] < char <= last[place] for char in alphabet)
+    keys_a_step = density.count / max(1, moved)
     for at in range(place, fixed - 1, -1):
         if last[at] in alphabet:
             stride = max(1, round(keys_apart / keys_a_step))

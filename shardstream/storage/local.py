@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import ClassVar
 
 from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
-from shardstream.storage.backend import Entry, RequestTracker, changed, refuse_growth, too_long, too_short
+from shardstream.storage.backend import Entry, RequestTracker, changed, check_not_grown, too_long, too_short
 from shardstream.storage.settings import RequestSettings
 
 _MAX_KEPT_OPEN = 64  # in the whole process
@@ -46,17 +46,19 @@ def _entry(path: str, status: os.stat_result) -> Entry:
 
 
 class LocalBackend:
-    def __init__(self, root: str, settings: RequestSettings, scope: RequestTracker) -> None:
+    """The `Backend` of a folder in a file system."""
+
+    def __init__(self, root: str, settings: RequestSettings, tracker: RequestTracker) -> None:
         self._root = root
         self._settings = settings
-        self._scope = scope
+        self._tracker = tracker
 
     def _place(self, path: str) -> str:
         return f"{self._root.rstrip('/')}/{path}" if path else self._root
 
     def stat(self, path: str) -> Entry | None:
-        self._scope.check()
-        self._scope.count(requests=1)
+        self._tracker.check()
+        self._tracker.count(requests=1)
         try:
             status = os.stat(self._place(path))
         except OSError as error:
@@ -66,19 +68,19 @@ class LocalBackend:
         return _entry(path, status) if stat.S_ISREG(status.st_mode) else None
 
     def walk(self, folder: str, stem: str, depth: int | None, above: tuple[str, ...] = ()) -> Iterator[Entry]:
-        """Links are followed, except back to a folder `above`. Only the names of the open folders are in memory."""
+        """Follows links, except to a folder `above` this one. Only the names in the open folders are in memory."""
         place = self._place(folder)
         real = os.path.realpath(place)
         if real in above:
             return
-        self._scope.check()
-        self._scope.count(requests=1)
+        self._tracker.check()
+        self._tracker.count(requests=1)
         try:
             with os.scandir(place) as found:
                 # The slash makes a folder sort where its files do in a bucket.
                 names = sorted(item.name + "/" * _is_folder(item) for item in found if item.name.startswith(stem))
         except OSError as error:
-            if error.errno in (*_ABSENT, errno.ENAMETOOLONG) or (above and _is_private(folder)):
+            if error.errno in (*_ABSENT, errno.ENAMETOOLONG) or (above and _is_hidden(folder)):
                 return
             raise _explain(error, place, "list") from error
         for name in names:
@@ -93,26 +95,26 @@ class LocalBackend:
         try:
             status = os.stat(place)
         except OSError as error:
-            if os.path.islink(place) and not _is_private(path):
+            if os.path.islink(place) and not _is_hidden(path):
                 raise NotFoundError(
                     f"{place} is a link that leads nowhere. Restore its target or remove it."
                 ) from error
-            if error.errno in _ABSENT or _is_private(path):
+            if error.errno in _ABSENT or _is_hidden(path):
                 return None
             raise _explain(error, place, "read") from error
         return _entry(path, status) if stat.S_ISREG(status.st_mode) else None
 
     def _open(self, path: str) -> tuple[int, int]:
         """A descriptor, and the file's size."""
-        self._scope.check()
+        self._tracker.check()
         descriptor = os.open(self._place(path), os.O_RDONLY | os.O_NONBLOCK)  # opening a pipe would wait for ever
         status = os.fstat(descriptor)
         if not stat.S_ISREG(status.st_mode):
             os.close(descriptor)
             raise NotFoundError(f"{self._place(path)} is not a regular file. Check the path.")
-        if status.st_size > self._scope.sizes.get(path, status.st_size):
+        if status.st_size > self._tracker.sizes.get(path, status.st_size):
             os.close(descriptor)
-            refuse_growth(self._place(path), status.st_size, self._scope.sizes[path])
+            check_not_grown(self._place(path), status.st_size, self._tracker.sizes[path])
         return descriptor, status.st_size
 
     def read(self, path: str, start: int, end: int | None, limit: int | None, listed: int | None = None) -> bytes:
@@ -143,7 +145,7 @@ class LocalBackend:
             if not pieces[-1]:
                 raise too_short(self._place(path), at, end)
             at += len(pieces[-1])
-        self._scope.count(requests=1, received=end - start)
+        self._tracker.count(requests=1, received=end - start)
         return b"".join(pieces)
 
     def read_into(self, path: str, start: int, view: memoryview) -> None:
@@ -159,12 +161,12 @@ class LocalBackend:
             raise
         except OSError as error:
             raise _explain(error, self._place(path), "read") from error
-        self._scope.count(requests=1, received=done)
+        self._tracker.count(requests=1, received=done)
 
     def _kept_open(self, path: str) -> _OpenFile:
-        """Opening a file for each block would cost three more system calls, and each hands the GIL over."""
-        self._scope.check()
-        kept, key = self._scope.open_files, (path, self._scope.sizes.get(path))
+        """The open file, cached: opening it for each block costs three system calls, and each hands the GIL over."""
+        self._tracker.check()
+        kept, key = self._tracker.open_files, (path, self._tracker.sizes.get(path))
         if kept is None:
             return _OpenFile(*self._open(path))
         if (file := kept.get(key)) is None:
@@ -197,8 +199,8 @@ class LocalBackend:
             upload.abort()
 
     def upload(self, path: str) -> _LocalUpload:
-        self._scope.check()
-        self._scope.count(requests=1)
+        self._tracker.check()
+        self._tracker.count(requests=1)
         return _LocalUpload(self._place(path))
 
     def delete(self, paths: Sequence[str]) -> None:
@@ -207,8 +209,8 @@ class LocalBackend:
             if os.path.commonpath([root, os.path.realpath(self._place(folder))]) != root:
                 raise UsageError(f"{self._place(folder)} links to a folder outside {self._root}: nothing is deleted.")
         for path in paths:
-            self._scope.check()
-            self._scope.count(requests=1)
+            self._tracker.check()
+            self._tracker.count(requests=1)
             try:
                 os.unlink(self._place(path))
             except OSError as error:
@@ -223,7 +225,7 @@ def _is_folder(item: os.DirEntry[str]) -> bool:
         return False
 
 
-def _is_private(path: str) -> bool:
+def _is_hidden(path: str) -> bool:
     """Whether `path` belongs to some tool and holds no data, so that being unreadable is no error."""
     name = os.path.basename(path.rstrip("/"))
     return name.startswith(".") or name == "lost+found"
@@ -241,6 +243,8 @@ class _OpenFile:
 
 
 class _LocalUpload:
+    """A file that is written under a hidden temporary name, and gets its real name once it is synced."""
+
     def __init__(self, place: str) -> None:
         self._place = place
         self._folder, name = os.path.split(place)

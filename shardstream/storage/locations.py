@@ -33,7 +33,7 @@ class Location(NamedTuple):
 
     @property
     def url(self) -> str:
-        """Without secrets."""
+        """The URL or local path, without its login and query."""
         if not self.scheme:
             return self.path
         path = self.path

@@ -64,7 +64,7 @@ def expand_lazily(source: Source, options: Options = None) -> tuple[Store, Itera
 
 
 def _with_secrets(items: Sequence[Location], options: Options, root: str) -> Options:
-    """Each file of a list may carry a signature of its own."""
+    """`options` with the login and query of the URLs. Each file of a list may carry a signature of its own."""
     query: str | dict[str, str] = items[0].query
     if any(item.query != query for item in items):
         query = {item.path.removeprefix(root).lstrip("/"): item.query for item in items}
@@ -112,6 +112,7 @@ def _missing(top: Store, path: str) -> NotFoundError:
 
 
 def _literal(top: Store, path: str) -> _Found | None:
+    """The file or folder of exactly this name, if there is one."""
     if path and (entry := top.stat(path)):
         folder, _, name = path.rpartition("/")
         return folder, [entry._replace(path=name)]
@@ -168,7 +169,7 @@ def _matches(parts: Sequence[str], matchers: Sequence[Any], names: Sequence[str]
 
 
 def _braced(top: Store, pattern: str) -> _Found:
-    """Every name that braces spell must exist: a missing shard is not something to pass over."""
+    """The files of a brace pattern. Every name in it must exist: a missing shard is not something to pass over."""
 
     def resolve(path: str) -> _Found:
         if found := _literal(top, path):
@@ -177,7 +178,7 @@ def _braced(top: Store, pattern: str) -> _Found:
             return _globbed(top, path) or ("", [])  # it may match nothing, as in *.{jpg,png}
         raise _missing(top, path)
 
-    found = [(folder, entries) for folder, entries in _find_each(top, resolve, _spell(pattern)) if entries]
+    found = [(folder, entries) for folder, entries in _find_each(top, resolve, _expand_braces(pattern)) if entries]
     if not found:
         raise _missing(top, pattern)
     root = _shared_folder([folder for folder, _ in found])
@@ -185,7 +186,7 @@ def _braced(top: Store, pattern: str) -> _Found:
     return root, (next(same) for _, same in groupby(merged, lambda entry: entry.path))
 
 
-def _spell(pattern: str) -> list[str]:
+def _expand_braces(pattern: str) -> list[str]:
     """The names that a brace pattern stands for. Inner braces open first, so nesting works."""
     names, spelled = [pattern], set()
     at_least = math.prod(len(_choices(found)) for found in _BRACES.finditer(pattern) if not found[3])

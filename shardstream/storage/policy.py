@@ -1,4 +1,4 @@
-"""The one policy for remote requests: a deadline on each try, a second request for a straggler, and bounded retries."""
+"""Timeouts, retries with backoff, and hedging (sending a slow read a second time) for every remote request."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _jitter = random.SystemRandom()  # differs between forked workers, and leaves th
 
 
 class RequestProgress:
-    """How far one try has come."""
+    """The bytes that one try has received, and when it last made progress."""
 
     __slots__ = ("_mark", "received", "since")
 
@@ -44,13 +44,13 @@ class RequestProgress:
 Request = Callable[[RequestProgress], Coroutine[Any, Any, T]]
 
 
-class Policy:
-    """Runs one store's requests. It belongs to one event loop."""
+class RequestPolicy:
+    """Runs one store's requests within its `RequestSettings`. It belongs to one event loop."""
 
-    def __init__(self, settings: RequestSettings, options: Mapping[str, Any], scope: RequestTracker) -> None:
+    def __init__(self, settings: RequestSettings, options: Mapping[str, Any], tracker: RequestTracker) -> None:
         self._settings = settings
         self._options = options
-        self._scope = scope
+        self._tracker = tracker
         self._slots = asyncio.Semaphore(settings.max_requests)
         self._usual_seconds = 0.0
         self._answered = False
@@ -75,7 +75,7 @@ class Policy:
                     if not self._may_retry(error, attempts) or monotonic() + pause > give_up:
                         failure = faults.explain(error, self.describe(error), where, action, attempts)
                         break
-                self._scope.count(retries=1)
+                self._tracker.count(retries=1)
                 await asyncio.sleep(pause)
         raise failure  # out here, so that the library's error, which may quote a signed URL, is not its context
 
@@ -92,6 +92,7 @@ class Policy:
         return attempts < self._settings.max_attempts and faults.is_transient(error)
 
     async def _race(self, request: Request[T], timeout: float, may_hedge: bool) -> T:
+        """One try, which fails if it stalls. With `may_hedge`, a slow one is sent again and the first reply wins."""
         tries: dict[asyncio.Task[T], RequestProgress] = {}
 
         def send() -> None:
@@ -111,7 +112,7 @@ class Policy:
                     may_hedge = False
                     if self._hedges_left >= 1:
                         self._hedges_left -= 1
-                        self._scope.count(retries=1)
+                        self._tracker.count(retries=1)
                         send()
                         running = set(tries)
                     continue
@@ -127,4 +128,4 @@ class Policy:
         finally:
             for task in tries:
                 task.cancel()
-            self._scope.count(requests=len(tries), received=sum(progress.received for progress in tries.values()))
+            self._tracker.count(requests=len(tries), received=sum(progress.received for progress in tries.values()))

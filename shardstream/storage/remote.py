@@ -1,4 +1,4 @@
-"""A bucket or web server: blocking calls, each made of requests that run on the background loop under the policy."""
+"""Buckets and web servers: blocking calls whose requests run on the request loop, with timeouts and retries."""
 
 from __future__ import annotations
 
@@ -17,20 +17,20 @@ from shardstream.storage.backend import (
     Entry,
     RequestTracker,
     changed,
-    refuse_growth,
+    check_not_grown,
     too_short,
 )
-from shardstream.storage.background import RequestLoop, background
-from shardstream.storage.clients import Client, Parts
+from shardstream.storage.background import RequestLoop, request_loop
+from shardstream.storage.clients import Client, UploadInParts
 from shardstream.storage.listing import KeyRange, Listing, Page
 from shardstream.storage.locations import WEB, Location
-from shardstream.storage.policy import Policy, RequestProgress
+from shardstream.storage.policy import RequestPolicy, RequestProgress
 from shardstream.storage.ranges import receive
 from shardstream.storage.settings import RequestSettings, client_options, url_secrets
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Work = Callable[[Client, Policy], Awaitable[T]]
+Work = Callable[[Client, RequestPolicy], Awaitable[T]]
 
 PART_BYTES = 2**23  # S3 wants at least 5 MB, and GCS a multiple of 256 KB
 _PARTS_A_SIZE = 2000  # S3 takes 10,000 parts, so after this many they double
@@ -39,17 +39,19 @@ _ABORT_SECONDS = 5.0
 
 
 class RemoteBackend:
+    """The `Backend` of a folder in a bucket, on a web server or in any other fsspec filesystem."""
+
     def __init__(
-        self, root: Location, options: Mapping[str, Any], settings: RequestSettings, scope: RequestTracker
+        self, root: Location, options: Mapping[str, Any], settings: RequestSettings, tracker: RequestTracker
     ) -> None:
         login, self._query = url_secrets(options, root.host)
         self._root = root._replace(login=login)
         self._options = options
         self._settings = settings
-        self._scope = scope
+        self._tracker = tracker
         shared = root.scheme in ("gs", "s3", *WEB)  # one client serves every bucket or host
         self._client_key = (root.scheme, None if shared else (root.host, login), client_options(options, root.scheme))
-        self._policy: tuple[RequestLoop, Policy] | None = None
+        self._policy: tuple[RequestLoop, RequestPolicy] | None = None
         self._last_seen: str | None = None
 
     def _where(self, path: str) -> Location:
@@ -57,10 +59,10 @@ class RemoteBackend:
         return where._replace(query=query if isinstance(query, str) else query.get(path, "")) if query else where
 
     def start(self, work: Work[T]) -> Future[T]:
-        self._scope.check()
-        runner = background()
-        future = runner.submit(self._with_client(runner, work))
-        self._scope.watch(future)
+        self._tracker.check()
+        loop = request_loop()
+        future = loop.submit(self._with_client(loop, work))
+        self._tracker.watch(future)
         return future
 
     def wait(self, future: Future[T]) -> T:
@@ -74,19 +76,19 @@ class RemoteBackend:
     def _call(self, work: Work[T]) -> T:
         return self.wait(self.start(work))
 
-    async def _with_client(self, runner: RequestLoop, work: Work[T]) -> T:
-        if self._policy is None or self._policy[0] is not runner:
-            self._policy = runner, Policy(self._settings, self._options, self._scope)
+    async def _with_client(self, loop: RequestLoop, work: Work[T]) -> T:
+        if self._policy is None or self._policy[0] is not loop:
+            self._policy = loop, RequestPolicy(self._settings, self._options, self._tracker)
         policy = self._policy[1]
-        lease = runner.lease(self._client_key, lambda: clients.connect(self._root, self._client_key[2]))
+        cached = loop.acquire(self._client_key, lambda: clients.connect(self._root, self._client_key[2]))
         try:
-            if not lease.client.done():
-                await asyncio.wait([lease.client], timeout=_CONNECT_SECONDS)
-            if client := lease.ready():
+            if not cached.client.done():
+                await asyncio.wait([cached.client], timeout=_CONNECT_SECONDS)
+            if client := cached.ready():
                 return await work(client, policy)
-            error = lease.client.exception() if lease.client.done() else None
+            error = cached.client.exception() if cached.client.done() else None
         finally:
-            lease.users -= 1
+            cached.users -= 1
         if isinstance(error, ShardstreamError):
             raise type(error)(str(error))
         if error is None:
@@ -114,7 +116,7 @@ class RemoteBackend:
         if not where.path:
             return None
 
-        def work(client: Client, policy: Policy) -> Awaitable[tuple[int, str] | None]:
+        def work(client: Client, policy: RequestPolicy) -> Awaitable[tuple[int, str] | None]:
             return policy.run(lambda progress: _unless_absent(client.stat(where, progress)), where, "read")
 
         found = self._call(work)
@@ -130,9 +132,9 @@ class RemoteBackend:
         lead = self._root.path + "/" if self._root.path else ""
         prefix = lead + folder + stem
 
-        async def work(client: Client, policy: Policy) -> Listing:
-            def fetch(span: KeyRange, token: str | None) -> Awaitable[Page]:
-                return policy.run(lambda _: client.page(where, prefix, depth == 1, span, token), where, "list")
+        async def work(client: Client, policy: RequestPolicy) -> Listing:
+            def fetch(keys: KeyRange, token: str | None) -> Awaitable[Page]:
+                return policy.run(lambda _: client.page(where, prefix, depth == 1, keys, token), where, "list")
 
             listing = Listing(fetch, prefix, self._settings.max_requests)
             await listing.run()
@@ -143,7 +145,7 @@ class RemoteBackend:
                 yield Entry(key[len(lead) :], size, stamp)
 
     def _pieces(self, path: str, start: int, end: int | None, limit: int | None) -> list[bytes]:
-        where, size = self._where(path), self._scope.sizes.get(path)
+        where, size = self._where(path), self._tracker.sizes.get(path)
         return self._call(lambda client, policy: _fetch(client, policy, where, start, end, limit, size))
 
     def read(self, path: str, start: int, end: int | None, limit: int | None) -> bytes:
@@ -157,10 +159,10 @@ class RemoteBackend:
             at += len(piece)
 
     def read_objects(self, entries: Sequence[Entry]) -> list[bytes]:
-        async def whole(client: Client, policy: Policy, entry: Entry) -> bytes:
+        async def whole(client: Client, policy: RequestPolicy, entry: Entry) -> bytes:
             where, size = self._where(entry.path), None
             for attempt in range(CHECK_ATTEMPTS):
-                self._scope.count(retries=bool(attempt))
+                self._tracker.count(retries=bool(attempt))
                 try:
                     data = b"".join(await _fetch(client, policy, where, 0, None, entry.size))
                 except NotFoundError:
@@ -173,15 +175,15 @@ class RemoteBackend:
 
         return self._each(whole, entries)
 
-    def _each(self, function: Callable[[Client, Policy, Item], Awaitable[T]], items: Sequence[Item]) -> list[T]:
+    def _each(self, function: Callable[[Client, RequestPolicy, Item], Awaitable[T]], items: Sequence[Item]) -> list[T]:
         results: list[Any] = [None] * len(items)
         numbers = iter(range(len(items)))
 
-        async def drain(client: Client, policy: Policy) -> None:
+        async def drain(client: Client, policy: RequestPolicy) -> None:
             for number in numbers:
                 results[number] = await function(client, policy, items[number])
 
-        async def work(client: Client, policy: Policy) -> None:
+        async def work(client: Client, policy: RequestPolicy) -> None:
             count = min(len(items), self._settings.max_requests)
             tasks = [asyncio.create_task(drain(client, policy)) for _ in range(count)]
             try:
@@ -208,8 +210,8 @@ class RemoteBackend:
         async def put(client: Client) -> bool:
             try:
                 await client.put(where, data, self._settings.conditional_writes)
-            except faults.ErrorReply as refusal:
-                if refusal.status != 412:
+            except faults.ErrorReply as error:
+                if error.status != 412:
                     raise
                 return False
             return True
@@ -220,7 +222,7 @@ class RemoteBackend:
         return _RemoteUpload(self, self._writable(path))
 
     def delete(self, paths: Sequence[str]) -> None:
-        def remove(client: Client, policy: Policy, where: Location) -> Awaitable[None]:
+        def remove(client: Client, policy: RequestPolicy, where: Location) -> Awaitable[None]:
             return policy.run(lambda _: _unless_absent(client.delete(where)), where, "delete")
 
         self._each(remove, [self._writable(path) for path in paths])
@@ -237,7 +239,7 @@ async def _unless_absent(request: Awaitable[T]) -> T | None:
 
 async def _fetch(
     client: Client,
-    policy: Policy,
+    policy: RequestPolicy,
     where: Location,
     start: int,
     end: int | None,
@@ -247,12 +249,12 @@ async def _fetch(
     async def request(progress: RequestProgress) -> list[bytes] | None:
         try:
             reply = await client.get(where, start, end)
-        except faults.ErrorReply as refusal:
-            if refusal.status == 416:  # the object ends at or before `start`
+        except faults.ErrorReply as error:
+            if error.status == 416:  # the object ends at or before `start`
                 return None
             raise
         with closing(reply):
-            refuse_growth(where.url, reply.layout()[1], size)
+            check_not_grown(where.url, reply.layout()[1], size)
             return await receive(reply, where, start, end, limit, progress)
 
     pieces = await policy.run(request, where, "read")
@@ -262,13 +264,13 @@ async def _fetch(
 
 
 class _RemoteUpload:
-    """A small object goes in one request. A large one goes in parts, each sent while the next fills."""
+    """An object being written: in one request if it is small, or else in parts, each sent while the next fills."""
 
     def __init__(self, backend: RemoteBackend, where: Location) -> None:
         self._backend = backend
         self._where = where
         self._pending = bytearray()
-        self._parts: Parts | None = None
+        self._parts: UploadInParts | None = None
         self._sending: Future[None] | None = None
         self._number = self._offset = 0
 
@@ -283,27 +285,27 @@ class _RemoteUpload:
 
     def commit(self) -> None:
         self._send(last=True)
-        self._settle()
+        self._wait_for_part()
 
     def abort(self) -> None:
         if self._sending is not None:
             self._sending.cancel()
         if self._parts is not None:
             with suppress(Exception):  # what is left is invisible, and the store expires it
-                background().submit(self._parts.abort()).result(_ABORT_SECONDS)
+                request_loop().submit(self._parts.abort()).result(_ABORT_SECONDS)
 
-    def _settle(self) -> None:
+    def _wait_for_part(self) -> None:
         sending, self._sending = self._sending, None
         if sending is not None:
             self._backend.wait(sending)
 
     def _send(self, *, last: bool) -> None:
-        self._settle()
+        self._wait_for_part()
         data, self._pending = bytes(self._pending), bytearray()
         where, number, offset = self._where, self._number + 1, self._offset
         self._number, self._offset = number, offset + len(data)
 
-        async def work(client: Client, policy: Policy) -> None:
+        async def work(client: Client, policy: RequestPolicy) -> None:
             if last and self._parts is None:
                 return await policy.run(lambda _: client.put(where, data, False), where, "write", sending=len(data))
             if self._parts is None:

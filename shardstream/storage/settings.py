@@ -15,6 +15,8 @@ _URL_SECRETS = "url_secrets"
 
 @dataclass(frozen=True)
 class RequestSettings:
+    """Timeouts, retries and limits for requests. Each field is a storage option of the same name."""
+
     request_timeout: float = 30.0  # seconds that one try may go without bringing another 256 KB
     max_attempts: int = 10
     retry_deadline: float = 300.0  # seconds after which no further try starts
@@ -47,7 +49,7 @@ class RequestSettings:
 def with_url_secrets(
     options: Mapping[str, Any] | None, host: str, login: str, query: str | Mapping[str, str]
 ) -> dict[str, Any]:
-    """`query` is one query string for every file, or one for each path."""
+    """`options`, with the login and query of a URL added. `query` is one for every file, or one for each path."""
     if options is not None and not isinstance(options, Mapping):
         raise UsageError(f"storage options are a dict of names and values, not a {type(options).__name__}.")
     secrets = {_URL_SECRETS: {host: {"login": login, "query": query}}} if login or query else {}
@@ -61,7 +63,10 @@ def url_secrets(options: Mapping[str, Any], host: str) -> tuple[str, str | Mappi
 
 
 def client_options(options: Mapping[str, Any], scheme: str) -> dict[str, Any]:
-    """Options under a protocol's name are for it alone, so that one job can read one store and write another."""
+    """The options for the fsspec filesystem of `scheme`.
+
+    Options under a protocol's name are for it alone, so that one job can read one store and write another.
+    """
     ours = {_URL_SECRETS, *(field.name for field in fields(RequestSettings)), "gs", "s3", "http", "https", scheme}
     own = options.get(scheme, {})
     if not isinstance(own, Mapping):

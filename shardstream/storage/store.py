@@ -1,4 +1,4 @@
-"""The one interface to stored bytes."""
+"""`Store`, through which all files and objects are listed, read and written."""
 
 from __future__ import annotations
 
@@ -41,14 +41,14 @@ class Store:
         self.is_local = not location.scheme
         self.is_web = location.scheme in WEB  # read-only, and cannot be listed
         self.concurrency = _LOCAL_THREADS if self.is_local else settings.max_requests
-        self._scope = RequestTracker()
+        self._tracker = RequestTracker()
         self._backend: Backend
         if self.is_local:
-            self._backend = LocalBackend(self.url, settings, self._scope)
+            self._backend = LocalBackend(self.url, settings, self._tracker)
         else:
             from shardstream.storage.remote import RemoteBackend
 
-            self._backend = RemoteBackend(self._root, self.options, settings, self._scope)
+            self._backend = RemoteBackend(self._root, self.options, settings, self._tracker)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.url, self.options)
@@ -57,31 +57,31 @@ class Store:
         return f"Store({self.url!r})"
 
     def scoped(self, *, keep_files: bool = False) -> Store:
-        """The same store and connections, with counters of its own and a `cancel` that touches no other.
+        """A copy that shares this store's connections, but has its own counters and is cancelled on its own.
 
-        With `keep_files` a few local files stay open until then, so it may go on reading one that has been replaced.
+        With `keep_files` a few local files stay open until `cancel`, so it may go on reading one that was replaced.
         """
         scoped = type(self)(self.url, self.options)
-        scoped._scope.open_files = {} if keep_files else None
+        scoped._tracker.open_files = {} if keep_files else None
         return scoped
 
     def cancel(self) -> None:
         """Make this object's requests, in flight and to come, raise CancelledError at once."""
-        self._scope.cancel()
+        self._tracker.cancel()
 
     def counters(self) -> dict[str, int]:
         """The requests, bytes read and retries of this object in this process."""
-        return self._scope.counters()
+        return self._tracker.counters()
 
     def expect(self, path: str, size: int) -> None:
         """Make this object's reads of `path` raise if it is longer than `size`. That costs no request."""
-        self._scope.sizes[path] = size
+        self._tracker.sizes[path] = size
 
     def locate(self, path: str) -> str:
         return self._root.child(path).url
 
     def stat(self, path: str) -> Entry | None:
-        """None if there is no such file; a folder is none. It costs one request."""
+        """The Entry of a file, or None if it is absent or a folder. It costs one request."""
         return self._backend.stat(path)
 
     def list(self, prefix: str = "") -> builtins.list[Entry]:
@@ -89,7 +89,7 @@ class Store:
         return [*self.walk(prefix)]
 
     def walk(self, prefix: str = "", *, stem: str = "", depth: int | None = None) -> Iterator[Entry]:
-        """`list`, without holding every Entry, of the paths that go on with `stem` and at most `depth` more parts."""
+        """Like `list`, but lazy. Paths below `prefix` must start with `stem`, and have at most `depth` parts."""
         folder = prefix.strip("/")
         return self._backend.walk(folder + "/" if folder else "", stem, depth)
 
@@ -117,6 +117,7 @@ class Store:
     def read_checked(
         self, path: str, start: int, end: int | None, check: Callable[[bytes], T], *, limit: int | None = None
     ) -> T:
+        """`check` of the bytes [start, end), which are fetched again if it finds them damaged: see `rechecking`."""
         return self.rechecking(lambda: check(self.read(path, start, end, limit=limit)))
 
     def rechecking(self, attempt: Callable[[], T]) -> T:
@@ -125,7 +126,7 @@ class Store:
             try:
                 return attempt()
             except DamagedError:
-                self._scope.count(retries=1)
+                self._tracker.count(retries=1)
         return attempt()
 
     def map(self, request: Callable[[Any], T], items: Iterable[Any]) -> builtins.list[T]:

@@ -50,7 +50,7 @@ class RangeReader(io.RawIOBase):
 class Sink(io.BufferedIOBase):
     """A write-only file. Closing it, or losing it to the garbage collector, publishes nothing."""
 
-    _GATHERED = 2**18
+    _BUFFER_BYTES = 2**18
 
     def __init__(self, upload: Upload, place: str) -> None:
         self._upload = upload
@@ -72,7 +72,7 @@ class Sink(io.BufferedIOBase):
         if not view.nbytes:
             return 0
         view = view.cast("B")
-        if len(self._pending) + len(view) < self._GATHERED:
+        if len(self._pending) + len(view) < self._BUFFER_BYTES:
             self._pending += view
         else:
             self._send(view)

@@ -33,6 +33,8 @@ class EpochTiming:
 
 @dataclass(frozen=True)
 class Simulation:
+    """The timings of a simulated training run."""
+
     open_seconds: float  # listing the source, or reading its manifest
     first_batch_seconds: float  # after opening
     wait_share: float  # over all epochs

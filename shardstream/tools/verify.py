@@ -1,4 +1,4 @@
-"""Check a dataset, or shards in place, against everything that is known of them, and list all that is wrong."""
+"""Check a dataset, or shards with no manifest, against their sizes, counts and checksums, and list all damage."""
 
 from __future__ import annotations
 
@@ -32,6 +32,8 @@ _Check = Callable[[], tuple[int, list[str]]]  # gives a shard's records and its 
 
 @dataclass
 class VerifyReport:
+    """What `verify` checked, and the damage and stray files that it found."""
+
     source: str
     quick: bool
     format: str | None = None  # None if no manifest could be read
@@ -69,7 +71,7 @@ def verify(
     if not isinstance(source, (str, os.PathLike)) and len(source) == 1:
         source = source[0]
     report = VerifyReport(name_source(source), quick)
-    run = partial(_run, report, on_progress or (lambda done, total: None), workers=workers)
+    run = partial(_run_checks, report, on_progress or (lambda done, total: None), workers=workers)
     if isinstance(source, (str, os.PathLike)):
         home = Store(source, storage_options)
         if versions := _listed_versions(home) or range(1, published_version(home) + 1):
@@ -88,7 +90,7 @@ def verify(
 
 
 def _listed_versions(home: Store) -> list[int]:
-    """Readers probe for versions, and stop at a gap. A listing shows those beyond it."""
+    """The versions that a listing shows. Unlike the probing that readers do, it sees past a missing one."""
     try:
         listing = () if home.is_web else home.walk(META_DIR, stem="manifest-", depth=1)
         return sorted(int(found[1]) for entry in listing if (found := _MANIFEST.fullmatch(entry.path)))
@@ -139,7 +141,7 @@ def _is_stray(path: str, known: set[str]) -> bool:
     return path not in known and not path.startswith(_BOOKKEEPING) and (path.startswith(META_DIR) or not is_junk(path))
 
 
-def _misplaced(store: Store, what: str, listed: Entry) -> list[str]:
+def _check_size(store: Store, what: str, listed: Entry) -> list[str]:
     entry, place = store.stat(listed.path), store.locate(listed.path)
     if entry is None:
         return [f"{place}: the {what} is missing. {_RESTORE}"]
@@ -153,13 +155,13 @@ def _check_listed(catalog: Catalog, page: Shard) -> tuple[int, list[str]]:
         entries = listed_entries(catalog, page)
     except DataError as error:
         return page.records, [str(error)]
-    found = catalog.data.map(partial(_misplaced, catalog.data, "object"), entries)
+    found = catalog.data.map(partial(_check_size, catalog.data, "object"), entries)
     return page.records, [line for lines in found for line in lines]
 
 
 def _check_shard(catalog: Catalog, shard: Shard, quick: bool) -> tuple[int, list[str]]:
     loose = FORMATS[catalog.manifest.format].loose
-    damage = [] if loose else _misplaced(catalog.data, "shard", Entry(shard.path, shard.bytes))
+    damage = [] if loose else _check_size(catalog.data, "shard", Entry(shard.path, shard.bytes))
     if not quick and not damage:
         try:
             damage.extend(get_format(catalog.manifest.format).verify(catalog, shard))
@@ -185,7 +187,7 @@ def _check_in_place(store: Store, entry: Entry, name: str, quick: bool) -> tuple
     return _check_shard(catalog, found.shard, quick=False)
 
 
-def _run(
+def _run_checks(
     report: VerifyReport,
     on_progress: OnProgress,
     store: Store,

@@ -139,7 +139,7 @@ def test_sampled_lanes_come_close_to_all_lanes(tmp_path, monkeypatch):
     numbered(tmp_path, [5000] * 4, filler_bytes=100)
     words = "inspect", tmp_path, "--world-size=8", "--workers=4", "--batch-size=16", "--shuffle"
     whole = as_json(*words)["dry_run"]
-    monkeypatch.setattr(dryrun, "MAX_PLAYED_RECORDS", 10_000)
+    monkeypatch.setattr(dryrun, "MAX_SIMULATED_RECORDS", 10_000)
     sampled = as_json(*words)["dry_run"]
     assert (whole["played_lanes"], sampled["played_lanes"]) == (32, 8)
     for name in ("bytes", "requests", "memory_bytes", "blocks_a_window"):
@@ -151,7 +151,7 @@ def test_the_start_of_a_lane_comes_close_to_all_of_it(tmp_path, monkeypatch):
     numbered(tmp_path, [2000] * 8, "parquet", filler_bytes=100)
     words = "inspect", tmp_path, "--batch-size=16", "--shuffle", "--buffer-bytes=256KB"
     whole = as_json(*words)["dry_run"]
-    monkeypatch.setattr(dryrun, "MAX_PLAYED_WINDOWS", 4)
+    monkeypatch.setattr(dryrun, "MAX_SIMULATED_WINDOWS", 4)
     sampled = as_json(*words)["dry_run"]
     assert sampled["played_share"] < 0.5
     for name in ("bytes", "requests", "windows_a_lane"):

@@ -45,8 +45,8 @@ def test_an_s3_request_payer_of_none_is_left_out(s3, serve, tmp_path):
 
 
 def test_s3_without_botocores_private_parts_signs_every_read(s3, serve, tmp_path, monkeypatch):
-    reads, cache_user_agent = s3.Reads, s3._cache_user_agent
-    monkeypatch.setattr(s3, "Reads", lambda client, get: reads(SimpleNamespace(meta=client.meta), get))
+    reads, cache_user_agent = s3.SignedReads, s3._cache_user_agent
+    monkeypatch.setattr(s3, "SignedReads", lambda client, get: reads(SimpleNamespace(meta=client.meta), get))
     monkeypatch.setattr(s3, "_cache_user_agent", lambda client: cache_user_agent(SimpleNamespace(meta=client.meta)))
     server = serve(tmp_path, "s3")
     assert_round_trip(Store(server.url, server.options))

@@ -24,11 +24,11 @@ def list_in_rounds(keys, page_size, *, honours_offsets=True):
     """The keys found, the requests sent, and the round trips taken, on a store where all requests take equally long."""
     waiting, counts = [], {"requests": 0, "rounds": 0}
 
-    async def fetch(span, token):
+    async def fetch(wanted, token):
         counts["requests"] += 1
         waiting.append(reply := asyncio.Event())
         await reply.wait()
-        start = int(token) if token else bisect_right(keys, span.after) * honours_offsets
+        start = int(token) if token else bisect_right(keys, wanted.after) * honours_offsets
         stop = start + page_size
         return Page([(key, 1, "") for key in keys[start:stop]], str(stop) if stop < len(keys) else None)
 

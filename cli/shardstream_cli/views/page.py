@@ -163,7 +163,7 @@ def _share(count: int, most: int) -> str:
 def _galleries(report: InspectReport) -> Iterator[_Markup]:
     title, note, ranks = "Sample records", "", {}
     if step := report.step:
-        ranks = {draw.id: batch.rank for batch in reversed(step.batches) for draw in batch.records}
+        ranks = {record.id: batch.rank for batch in reversed(step.batches) for record in batch.records}
         drawn = sum(len(batch.records) for batch in step.batches)
         title = f"Records of step {step.step:,}, epoch {step.epoch}"
         note = f"the first {len(report.gallery)} of {drawn:,}; --rank picks one rank's" * (drawn > len(report.gallery))

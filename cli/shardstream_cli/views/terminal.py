@@ -125,8 +125,9 @@ def _step(step: Step, run: str) -> Iterator[str]:
     yield f"Step {step.step:,}: {run}"
     rows: list[Sequence[str]] = [("rank", "id", "place", "shard")]
     for batch in step.batches:
-        for draw in batch.records:
-            rows.append((str(batch.rank), str(draw.id), str(draw.place), one_line(draw.shard) + "  (pad)" * draw.pad))
+        for record in batch.records:
+            shard = one_line(record.shard) + "  (pad)" * record.pad
+            rows.append((str(batch.rank), str(record.id), str(record.place), shard))
     yield from table(rows, ">>><")
 
 

@@ -202,5 +202,5 @@ def dry_run(run: DryRun, manifest: Manifest) -> Rows:
         ("windows", f"{windows}, {about('windows_a_lane')}{count_text(run.windows_a_lane, 'window')} a {reader}"),
     ]
     share = np.format_float_positional(run.played_share * 100, 2, fractional=False, trim="-")
-    played = f"from playing {run.played_lanes:,} of {run.lanes:,} {reader}s, {share}% of the records"
-    return rows + [("estimated", played)] * (run.played_share < 1)
+    basis = f"from playing {run.played_lanes:,} of {run.lanes:,} {reader}s, {share}% of the records"
+    return rows + [("estimated", basis)] * (run.played_share < 1)

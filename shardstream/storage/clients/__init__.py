@@ -1,4 +1,4 @@
-"""One try of each remote operation, for each kind of store. Deadlines, retries and wording are not their business.
+"""A client for each kind of remote store. It tries each request once; `policy` adds timeouts, retries and messages.
 
 The fsspec filesystems supply credentials, endpoints and sessions. Their file methods are not used for http, GCS and
 S3: those hide the status and headers that a reply is checked by, retry on their own, and send extra requests.
@@ -17,14 +17,14 @@ from shardstream.storage.locations import Location
 from shardstream.storage.policy import RequestProgress
 from shardstream.storage.ranges import Reply
 
-FRESH = {"skip_instance_cache": True, "use_listings_cache": False}
+NO_CACHES = {"skip_instance_cache": True, "use_listings_cache": False}
 
 # The module and class for each scheme. They are imported on first use, as their libraries may not be installed.
 _WEB_CLIENT = ("web", "WebClient")
 _CLIENTS = {"http": _WEB_CLIENT, "https": _WEB_CLIENT, "gs": ("gcs", "GcsClient"), "s3": ("s3", "S3Client")}
 
 
-class Parts(Protocol):
+class UploadInParts(Protocol):
     """An upload in several requests. Each method can be repeated after a failure."""
 
     async def send(self, number: int, offset: int, data: bytes) -> None: ...
@@ -36,7 +36,7 @@ class Parts(Protocol):
 
 
 class Client(Protocol):
-    """Error replies are raised as `Refusal`."""
+    """Sends single requests to one kind of store. A reply with an error status is raised as `ErrorReply`."""
 
     async def open(self) -> None:
         """Start the session, on the request loop. This, `close` and `disown` do nothing unless they are overridden."""
@@ -51,13 +51,13 @@ class Client(Protocol):
 
     async def get(self, where: Location, start: int, end: int | None) -> Reply: ...
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
+    async def page(self, where: Location, prefix: str, shallow: bool, keys: KeyRange, token: str | None) -> Page:
         """Keys of `where`'s bucket that start with `prefix`. With `shallow`, sub-folders may be left closed."""
 
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:
-        """With `only_new`, an object that exists is a Refusal with status 412."""
+        """With `only_new`, an object that exists is an ErrorReply with status 412."""
 
-    async def begin(self, where: Location) -> Parts: ...
+    async def begin(self, where: Location) -> UploadInParts: ...
 
     async def delete(self, where: Location) -> None: ...
 

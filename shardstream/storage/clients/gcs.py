@@ -18,7 +18,7 @@ from gcsfs.retry import HttpError
 from yarl import URL
 
 from shardstream.storage.background import in_thread
-from shardstream.storage.clients import FRESH, Client
+from shardstream.storage.clients import NO_CACHES, Client
 from shardstream.storage.clients.web import NO_TIMEOUT, reply_of, session_settings
 from shardstream.storage.faults import BadReply, ErrorReply
 from shardstream.storage.listing import KeyRange, Page
@@ -32,7 +32,7 @@ _BINARY = {"Content-Type": "application/octet-stream"}
 
 class GcsClient(Client):
     def __init__(self, where: Location, options: dict[str, Any]) -> None:
-        self._filesystem = GCSFileSystem(**{**options, **FRESH, "asynchronous": True})
+        self._filesystem = GCSFileSystem(**{**options, **NO_CACHES, "asynchronous": True})
         self._endpoint = self._filesystem.base.removesuffix("/storage/v1/").rstrip("/")
         payer = self._filesystem.requester_pays
         self._billing = {"userProject": payer if isinstance(payer, str) else self._filesystem.project} if payer else {}
@@ -58,8 +58,8 @@ class GcsClient(Client):
             try:
                 await in_thread(lambda: self._filesystem.credentials.apply(headers))
             except HttpError as error:
-                passing = getattr(error.__cause__, "retryable", False)
-                raise ErrorReply(503 if passing else 401, "", "the credentials could not be renewed") from None
+                transient = getattr(error.__cause__, "retryable", False)
+                raise ErrorReply(503 if transient else 401, "", "the credentials could not be renewed") from None
             self._authorization, self._authorized_until = headers, monotonic() + _TOKEN_SECONDS
         return self._authorization
 
@@ -76,7 +76,7 @@ class GcsClient(Client):
         if response.status < 400:
             return response
         async with response:
-            raise _refusal(response.status, await response.content.read(2**14))
+            raise _error_reply(response.status, await response.content.read(2**14))
 
     async def _json(self, url: str) -> dict[str, Any]:
         async with await self.send("GET", url, {}) as response:
@@ -95,14 +95,14 @@ class GcsClient(Client):
         url = self._url("/download", where, where.path, alt="media")
         return reply_of(await self.send("GET", url, headers, auto_decompress=False))
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
+    async def page(self, where: Location, prefix: str, shallow: bool, keys: KeyRange, token: str | None) -> Page:
         query = {"prefix": prefix, "delimiter": "/" * shallow, "pageToken": token, "maxResults": 1000}
-        query |= {"startOffset": span.after, "endOffset": span.until and span.until + "!"}  # the end is exclusive
+        query |= {"startOffset": keys.after, "endOffset": keys.until and keys.until + "!"}  # the end is exclusive
         fields = "items(name,size,generation),prefixes,nextPageToken"
         try:
             found = await self._json(self._url("", where, "", fields=fields, **query))
-        except ErrorReply as refusal:
-            raise ErrorReply(404, "NoSuchBucket") if refusal.status == 404 else refusal from None
+        except ErrorReply as error:
+            raise ErrorReply(404, "NoSuchBucket") if error.status == 404 else error from None
         rows = [(item["name"], int(item["size"]), str(item.get("generation", ""))) for item in found.get("items", ())]
         if folders := [(name, 0, "") for name in found.get("prefixes", ())]:
             rows = sorted(rows + folders)
@@ -116,8 +116,8 @@ class GcsClient(Client):
                 if response.status not in (200, 201):
                     raise ErrorReply(response.status)
                 return response.headers.get("Location", "")
-        except ErrorReply as refusal:
-            raise ErrorReply(404, "NoSuchBucket") if refusal.status == 404 else refusal from None
+        except ErrorReply as error:
+            raise ErrorReply(404, "NoSuchBucket") if error.status == 404 else error from None
 
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:
         boundary = os.urandom(16).hex()
@@ -128,20 +128,20 @@ class GcsClient(Client):
         headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
         await self._start(where, headers, body, uploadType="multipart", ifGenerationMatch=0 if only_new else None)
 
-    async def begin(self, where: Location) -> _Resumable:
+    async def begin(self, where: Location) -> _ResumableUpload:
         body = json.dumps({"name": where.path}).encode()
         session = await self._start(where, {"Content-Type": "application/json"}, body, uploadType="resumable")
         if not session:
             raise BadReply("the reply names no upload session")
-        return _Resumable(self, session)
+        return _ResumableUpload(self, session)
 
     async def delete(self, where: Location) -> None:
         async with await self.send("DELETE", self._url("", where, where.path), {}) as response:
             await response.read()
 
 
-class _Resumable:
-    """A part is simply sent again after a failure: the server ignores the bytes that it has already stored."""
+class _ResumableUpload:
+    """A resumable upload. A part that failed is sent again whole: the server ignores bytes that it already has."""
 
     def __init__(self, client: GcsClient, session: str) -> None:
         self._client = client
@@ -169,8 +169,8 @@ class _Resumable:
     async def abort(self) -> None:
         try:
             (await self._client.send("DELETE", self._session, {})).release()
-        except ErrorReply as refusal:
-            if refusal.status != 499:  # which is how success is spelt here
+        except ErrorReply as error:
+            if error.status != 499:  # which is how success is spelt here
                 raise
 
 
@@ -178,7 +178,7 @@ def _crc_text(crc: int) -> str:
     return base64.b64encode(crc.to_bytes(4, "big")).decode()
 
 
-def _refusal(status: int, body: bytes) -> ErrorReply:
+def _error_reply(status: int, body: bytes) -> ErrorReply:
     try:
         message = str(json.loads(body)["error"]["message"])
     except (ValueError, KeyError, TypeError):

@@ -10,7 +10,7 @@ import fsspec
 
 from shardstream.errors import UsageError
 from shardstream.storage.background import in_thread
-from shardstream.storage.clients import FRESH, Client
+from shardstream.storage.clients import NO_CACHES, Client
 from shardstream.storage.listing import KeyRange, Page
 from shardstream.storage.locations import Location
 from shardstream.storage.policy import RequestProgress
@@ -32,7 +32,7 @@ class OtherClient(Client):
                 f"{where.scheme}:// cannot be used ({error}). Give a local path, or a gs://, s3:// or https:// URL."
             ) from None
         login = where.login + "@" if where.login else ""
-        self.filesystem, _ = fsspec.url_to_fs(f"{where.scheme}://{login}{where.host}/", **{**options, **FRESH})
+        self.filesystem, _ = fsspec.url_to_fs(f"{where.scheme}://{login}{where.host}/", **{**options, **NO_CACHES})
         # Only the private method knows the names that a wrapper, such as simplecache, gets from its target filesystem.
         self._strip_protocol = getattr(self.filesystem, "_strip_protocol", fsspec.core.strip_protocol)
 
@@ -59,7 +59,7 @@ class OtherClient(Client):
 
         return Reply(206, {"content-range": f"bytes {start}-{stop - 1}/{size}"}, read, lambda: None)
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
+    async def page(self, where: Location, prefix: str, shallow: bool, keys: KeyRange, token: str | None) -> Page:
         folder = prefix.rpartition("/")[0]
         top = self._name(where._replace(path=folder)).rstrip("/") + "/"
         found = await in_thread(lambda: self.filesystem.find(top, maxdepth=1 if shallow else None, detail=True))
@@ -72,22 +72,22 @@ class OtherClient(Client):
         return Page([row for row in rows if row[0].startswith(prefix)], None)
 
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:
-        await in_thread(lambda: self.filesystem.pipe_file(self.prepared(where), data))
+        await in_thread(lambda: self.filesystem.pipe_file(self.make_parent(where), data))
 
-    def prepared(self, where: Location) -> str:
+    def make_parent(self, where: Location) -> str:
         name = self._name(where)
         self.filesystem.makedirs(name.rpartition("/")[0], exist_ok=True)
         return name
 
-    async def begin(self, where: Location) -> _Spooled:
-        return _Spooled(self, where)
+    async def begin(self, where: Location) -> _SpooledUpload:
+        return _SpooledUpload(self, where)
 
     async def delete(self, where: Location) -> None:
         await in_thread(lambda: self.filesystem.rm_file(self._name(where)))
 
 
-class _Spooled:
-    """Parts wait on local disk, as most filesystems publish whatever an open file holds when it is dropped."""
+class _SpooledUpload:
+    """An upload that waits on local disk, as most filesystems publish whatever a dropped open file holds."""
 
     def __init__(self, client: OtherClient, where: Location) -> None:
         self._client = client
@@ -104,7 +104,7 @@ class _Spooled:
         self._spool.close()
 
     def _copy(self) -> None:
-        filesystem, name = self._client.filesystem, self._client.prepared(self._where)
+        filesystem, name = self._client.filesystem, self._client.make_parent(self._where)
         self._spool.seek(0)
         target = filesystem.open(name, "wb", autocommit=False)
         with target:

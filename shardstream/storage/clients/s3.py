@@ -12,8 +12,8 @@ from xml.etree import ElementTree
 from s3fs import S3FileSystem  # isort: skip (first, so that it is the one named when the extra is missing)
 from botocore.exceptions import ClientError
 
-from shardstream.storage.clients import FRESH, Client
-from shardstream.storage.clients.s3_reads import Reads
+from shardstream.storage.clients import NO_CACHES, Client
+from shardstream.storage.clients.s3_reads import SignedReads
 from shardstream.storage.faults import BadReply, ErrorReply
 from shardstream.storage.listing import KeyRange, Page, Row
 from shardstream.storage.locations import Location
@@ -30,7 +30,7 @@ _QUOTE = re.compile(r'&quot;|&#34;|"')
 class S3Client(Client):
     def __init__(self, where: Location, options: dict[str, Any]) -> None:
         config = {**_DEFAULTS, **(options.get("config_kwargs") or {}), **_NO_RETRIES}
-        fixed = {**FRESH, "asynchronous": True, "cache_regions": False, "config_kwargs": config}
+        fixed = {**NO_CACHES, "asynchronous": True, "cache_regions": False, "config_kwargs": config}
         self._filesystem = S3FileSystem(**{**options, **fixed})
 
     async def open(self) -> None:
@@ -38,7 +38,7 @@ class S3Client(Client):
         # The wildcard puts this ahead of a handler of botocore's that parses the page too.
         self._s3.meta.events.register_first("before-parse.*.ListObjectsV2", _keep_listing_unparsed)
         _cache_user_agent(self._s3)
-        self._reads = Reads(self._s3, partial(self.call, "get_object"))
+        self._reads = SignedReads(self._s3, partial(self.call, "get_object"))
 
     async def close(self) -> None:
         await self._s3.close()
@@ -65,15 +65,15 @@ class S3Client(Client):
         """By GET, as the reply to HEAD cannot tell a missing bucket from a missing key, or say why it refuses."""
         try:
             reply = await self.get(where, 0, 1)
-        except ErrorReply as refusal:
-            if refusal.status != 416:
+        except ErrorReply as error:
+            if error.status != 416:
                 raise
             found = await self.call("head_object", where)
             return found["ContentLength"], found.get("ETag", "").strip('"')
         return await size_and_stamp(reply, progress)
 
-    async def page(self, where: Location, prefix: str, shallow: bool, span: KeyRange, token: str | None) -> Page:
-        query = {"Prefix": prefix, "Delimiter": "/" * shallow, "StartAfter": span.after, "ContinuationToken": token}
+    async def page(self, where: Location, prefix: str, shallow: bool, keys: KeyRange, token: str | None) -> Page:
+        query = {"Prefix": prefix, "Delimiter": "/" * shallow, "StartAfter": keys.after, "ContinuationToken": token}
         given = {name: value for name, value in query.items() if value}
         found = await self.call("list_objects_v2", where, EncodingType="url", **given)
         try:
@@ -84,14 +84,14 @@ class S3Client(Client):
     async def put(self, where: Location, data: bytes, only_new: bool) -> None:
         await self.call("put_object", where, Body=io.BytesIO(data), **({"IfNoneMatch": "*"} if only_new else {}))
 
-    async def begin(self, where: Location) -> _Multipart:
-        return _Multipart(self, where, (await self.call("create_multipart_upload", where))["UploadId"])
+    async def begin(self, where: Location) -> _MultipartUpload:
+        return _MultipartUpload(self, where, (await self.call("create_multipart_upload", where))["UploadId"])
 
     async def delete(self, where: Location) -> None:
         await self.call("delete_object", where)
 
 
-class _Multipart:
+class _MultipartUpload:
     def __init__(self, client: S3Client, where: Location, upload: str) -> None:
         self._client = client
         self._where = where
@@ -109,9 +109,9 @@ class _Multipart:
         repeated, self._completing = self._completing, True
         try:
             found = await self._call("complete_multipart_upload", MultipartUpload={"Parts": parts})
-        except ErrorReply as refusal:
+        except ErrorReply as error:
             # An earlier try may have worked, and only its reply been lost.
-            if not (repeated and refusal.code == "NoSuchUpload"):
+            if not (repeated and error.code == "NoSuchUpload"):
                 raise
             if (await self._client.stat(self._where, RequestProgress()))[0] != offset + len(data):
                 raise

@@ -1,4 +1,4 @@
-"""Ranges of one S3 object share one signed request.
+"""Range reads from S3 that reuse one signed request for each object.
 
 botocore takes longer to build and sign a request than everything else takes to fetch half a megabyte. A signature
 holds for minutes, and need not cover the Range header, as a presigned URL's never does. So Range is added after
@@ -27,28 +27,28 @@ _KEPT = 1024
 
 
 @dataclass
-class _Get:
+class _SignedGet:
     range: str
     began: float
     request: Any = None  # as botocore last sent it, after any redirect to the bucket's region
 
 
-_running: ContextVar[_Get] = ContextVar("get")
+_running: ContextVar[_SignedGet] = ContextVar("get")
 
 
-class Reads:
-    """`get_object` makes the whole call through botocore's client `s3`, with no Range."""
+class SignedReads:
+    """Reads ranges, and keeps the signed requests. `get_object` calls botocore's client `s3`, with no Range."""
 
     def __init__(self, s3: Any, get_object: Callable[[Location], Awaitable[dict[str, Any]]]) -> None:
         self._get_object = get_object
         # botocore has no public way to send a signed request again. Without this session, each read is signed afresh.
         session = getattr(getattr(s3, "_endpoint", None), "http_session", None)
         self._session: Any = session if isinstance(session, AIOHTTPSession) else None
-        self._signed: dict[tuple[str, str], _Get] = {}  # oldest first
+        self._signed: dict[tuple[str, str], _SignedGet] = {}  # oldest first
         s3.meta.events.register_first("before-send.s3.GetObject", _add_range)
 
     async def get(self, where: Location, start: int, end: int | None) -> Reply:
-        key, wanted = (where.host, where.path), _Get(range_header(start, end), monotonic())
+        key, wanted = (where.host, where.path), _SignedGet(range_header(start, end), monotonic())
         earlier = self._signed.get(key)
         if earlier and wanted.began - earlier.began < REUSE_SECONDS:
             response = await self._again(earlier.request, wanted.range)

@@ -10,7 +10,7 @@ import aiohttp
 from fsspec.implementations.http import HTTPFileSystem
 from yarl import URL
 
-from shardstream.storage.clients import FRESH
+from shardstream.storage.clients import NO_CACHES
 from shardstream.storage.faults import ErrorReply
 from shardstream.storage.locations import Location
 from shardstream.storage.policy import RequestProgress
@@ -38,7 +38,7 @@ def reply_of(response: aiohttp.ClientResponse) -> Reply:
 
 class WebClient:
     def __init__(self, where: Location, options: dict[str, Any]) -> None:
-        self._filesystem = HTTPFileSystem(**{**options, **FRESH, "asynchronous": True})
+        self._filesystem = HTTPFileSystem(**{**options, **NO_CACHES, "asynchronous": True})
         self._request = {**self._filesystem.kwargs, "timeout": NO_TIMEOUT, "auto_decompress": False}
         self._headers = {**self._request.pop("headers", {}), "Accept-Encoding": "identity"}
 
@@ -75,8 +75,8 @@ class WebClient:
         """By GET, as a signed URL is not valid for HEAD."""
         try:
             reply = await self.get(where, 0, 1)
-        except ErrorReply as refusal:
-            if refusal.status != 416:
+        except ErrorReply as error:
+            if error.status != 416:
                 raise
             reply = await self._get(where, {})
         if reply.status == 206 and reply.headers.get("content-range", "").endswith("*"):

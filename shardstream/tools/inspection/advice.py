@@ -1,4 +1,4 @@
-"""What will be slow or mix badly, and the command that fixes it."""
+"""Advice on a dataset that will read slowly or shuffle badly, with the command that fixes it."""
 
 from __future__ import annotations
 
@@ -35,13 +35,13 @@ class Advice:
 
 
 class Adviser:
-    """`sources` are the words that named the data, which the commands repeat."""
+    """Works out the advice for one dataset. `sources` are its paths as the user gave them, for the commands."""
 
     def __init__(self, sources: Sequence[str], catalog: Catalog, dry_run: DryRun | None) -> None:
         self._sources = [name_source(source) for source in sources]
         self._catalog, self._manifest, self._run = catalog, catalog.manifest, dry_run
         self._format, schema = FORMATS[self._manifest.format], self._manifest.schema
-        self._of_columns = [Advice(*found) for found in get_format(self._format.name).column_advice(schema)]
+        self._column_advice = [Advice(*found) for found in get_format(self._format.name).column_advice(schema)]
         shuffle = Shuffle(dry_run.buffer_bytes) if dry_run and dry_run.shuffle else Shuffle()
         self._settings = OrderSettings(shuffle)
         segments = self._manifest.segments
@@ -53,8 +53,8 @@ class Adviser:
         grouped = [name for name, found in statistics.items() if found.grouped]
         return [*self._reading(), *self._opening(), *self._mixing(grouped), *self._splitting()]
 
-    def _rebuild(self, *flags: str) -> str | None:
-        if self._of_columns:
+    def _rebuild_command(self, *flags: str) -> str | None:
+        if self._column_advice:
             return None
         format = [] if self._format.loose else ["--format", self._manifest.format]
         source = [self._catalog.data.url] if self._format.loose else self._sources
@@ -62,13 +62,13 @@ class Adviser:
 
     def _reading(self) -> Iterator[Advice]:
         manifest = self._manifest
-        yield from self._of_columns
+        yield from self._column_advice
         if not self._format.columnar and (count := sum(map(is_compressed, manifest.entries))):
             yield Advice(
                 "compressed",
                 f"{_some(count, len(manifest.entries))} compressed whole, and cannot be entered in the middle. Workers "
                 "that share one each inflate it from its start, as does a resumed run. Write the records uncompressed.",
-                self._rebuild(),
+                self._rebuild_command(),
             )
         if self._format.columnar and self._unit_bytes.max(initial=0) > self._settings.unit_limit_bytes:
             yield Advice(
@@ -76,13 +76,13 @@ class Adviser:
                 f"Row groups decode to as much as {self._unit_bytes.max() / MB:,.1f} MB, too much to hold. They are "
                 "read front to back: workers that share one each fetch it from its start, and few mix at a time. "
                 "Write small row groups.",
-                self._rebuild(),
+                self._rebuild_command(),
             )
         if self._format.loose and manifest.bytes < manifest.records * MB // 4:
             yield Advice(
                 "small-objects",
                 "Each record is a small object, and costs a request in every epoch. Pack them into shards.",
-                self._rebuild(),
+                self._rebuild_command(),
             )
 
     def _opening(self) -> Iterator[Advice]:
@@ -93,7 +93,7 @@ class Adviser:
                 "tiny-shards",
                 f"Half of the {len(sizes):,} shards take {np.median(sizes) / 1024:,.1f} KB or less, and opening one "
                 "costs each worker a request or two. Write larger shards.",
-                self._rebuild("--shard-size", "256MB"),
+                self._rebuild_command("--shard-size", "256MB"),
             )
         if not manifest.version:
             only = self._sources[0] if len(self._sources) == 1 else ""
@@ -125,14 +125,14 @@ class Adviser:
                 "rewrite them shuffled."
             )
             text = f"The records are grouped by {names}{effect}"
-            yield Advice("sorted-few-blocks" if thin else "sorted", text, self._rebuild("--shuffle"))
+            yield Advice("sorted-few-blocks" if thin else "sorted", text, self._rebuild_command("--shuffle"))
         elif thin and not self._one_window and not self._built_shuffled():
             larger = "" if run and run.shuffle and run.windows_a_lane <= 1 else ", or raise Shuffle(buffer_bytes=...)"
             yield Advice(
                 "few-blocks",
                 f"Here {few}, where {BLOCKS_A_WINDOW} mix well, so records that lie together will share batches. "
                 f"Rewrite the records shuffled and in small blocks{larger}.",
-                self._rebuild("--shuffle"),
+                self._rebuild_command("--shuffle"),
             )
 
     def _built_shuffled(self) -> bool:
@@ -161,11 +161,12 @@ class Adviser:
                 "repeated-reads",
                 f"An epoch fetches {run.bytes / self._manifest.bytes:,.1f} times the data, because workers share "
                 "blocks. Use fewer workers, or write smaller blocks.",
-                self._rebuild(),
+                self._rebuild_command(),
             )
 
 
 def _some(count: int, total: int) -> str:
+    """The start of a sentence about `count` of the `total` shards."""
     if count == total:
         return "The shard is" if total == 1 else "The shards are"
     return f"{count:,} of the {total:,} shards {'is' if count == 1 else 'are'}"

@@ -1,4 +1,4 @@
-"""What one consumer's blocks cost at the store, worked out from the manifest as each format's reader would spend it."""
+"""Estimate the requests and bytes that reading blocks takes, from the manifest and the way each format is read."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _INDEX_BYTES = 200
 
 
 class CostModel:
-    """The manifest, arranged for pricing blocks."""
+    """Estimates the sizes of ranges of records, in memory and as stored, and what opening a shard takes."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.catalog, self.manifest, self.format = catalog, catalog.manifest, FORMATS[catalog.manifest.format]
@@ -27,23 +27,23 @@ class CostModel:
         self._sizes = bounds(self._segments[:, 2])
         starts = self.manifest.starts
         bodies = [entry["bytes"] - entry.get("details", {}).get("footer", 0) for entry in self.manifest.entries]
-        self._packing = np.array(bodies) / np.maximum(1, self.memory(starts[:-1], starts[1:]))
+        self._stored_share = np.array(bodies) / np.maximum(1, self.memory(starts[:-1], starts[1:]))
 
     def memory(self, firsts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """The decoded bytes of these ranges of ids, if each segment's records were of one size."""
-        return self._before(stops) - self._before(firsts)
+        return self._memory_before(stops) - self._memory_before(firsts)
 
-    def _before(self, ids: np.ndarray) -> np.ndarray:
-        own = np.minimum(interval_of(self._edges, ids), len(self._segments) - 1)
-        return np.asarray(
-            self._sizes[own] + (ids - self._edges[own]) * (self._segments[own, 2] / self._segments[own, 0])
-        )
+    def _memory_before(self, ids: np.ndarray) -> np.ndarray:
+        segment = np.minimum(interval_of(self._edges, ids), len(self._segments) - 1)
+        per_record = self._segments[segment, 2] / self._segments[segment, 0]
+        return np.asarray(self._sizes[segment] + (ids - self._edges[segment]) * per_record)
 
     def stored(self, firsts: np.ndarray, stops: np.ndarray) -> np.ndarray:
         """The bytes that these ranges of ids take in their shards."""
-        return np.asarray(self.memory(firsts, stops) * self._packing[interval_of(self.manifest.starts, firsts)])
+        return np.asarray(self.memory(firsts, stops) * self._stored_share[interval_of(self.manifest.starts, firsts)])
 
     def ranges(self, blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray]:
+        """The first id of each block, and the id after its last."""
         shards, starts, stops, _ = np.array(blocks, np.int64).T
         return self.manifest.starts[shards] + starts, self.manifest.starts[shards] + stops
 
@@ -68,7 +68,7 @@ class CostModel:
 
 
 class LaneCost:
-    """The running bill of one lane."""
+    """The running total of the requests and bytes of one lane: one consumer's part of an epoch."""
 
     def __init__(self, model: CostModel) -> None:
         self._model = model
@@ -78,7 +78,7 @@ class LaneCost:
         self._cursors: dict[int, int] = {}  # how far each unit that is read front to back has got
 
     def add(self, blocks: Sequence[Block], records: int) -> None:
-        """One window, of which `records` are wanted."""
+        """Count the blocks of one shuffle window, of which `records` records are wanted."""
         manifest, format = self._model.manifest, self._model.format
         shards = {block.shard for block in blocks}
         for shard in shards - self._opened:
@@ -86,17 +86,17 @@ class LaneCost:
         self._opened |= shards
         self.exact &= len(self._opened) <= _CACHED_SHARDS
         if format.columnar:  # a shard with no checksums of ours is checked for changes after each window
-            self._spend(sum(not manifest.entries[shard].get("index") for shard in shards), 0)
+            self._add_reads(sum(not manifest.entries[shard].get("index") for shard in shards), 0)
         firsts, stops = self._model.ranges(blocks)
         sizes = self._model.stored(firsts, stops)
         if format.loose:
-            self._spend(records, float(sizes.sum() * records / (stops - firsts).sum()))
+            self._add_reads(records, float(sizes.sum() * records / (stops - firsts).sum()))
             return
         for block, first, stop, size in zip(blocks, firsts.tolist(), stops.tolist(), sizes.tolist(), strict=True):
             if block.streamed or (not format.columnar and is_compressed(manifest.entries[block.shard])):
-                self._stream(first, stop)
+                self._add_streamed(first, stop)
             else:
-                self._spend(1, size)
+                self._add_reads(1, size)
 
     def total(self, scale: float) -> np.ndarray:
         """The requests and bytes of a lane that is `scale` times as long as what was added."""
@@ -104,10 +104,11 @@ class LaneCost:
         most = shards / len(self._opened) if shards <= _CACHED_SHARDS else scale  # a cached shard is opened once
         return self._reading * scale + self._opening * min(scale, most)
 
-    def _spend(self, requests: float, size: float) -> None:
+    def _add_reads(self, requests: float, size: float) -> None:
         self._reading += (requests, size)
 
-    def _stream(self, first: int, stop: int) -> None:
+    def _add_streamed(self, first: int, stop: int) -> None:
+        """Count a range of a unit that is read front to back: from where the last read ended, or from its start."""
         model, (unit, unit_stop) = self._model, self._model.unit(first)
         reached = self._cursors.get(unit, stop)
         start = reached if reached <= first else unit
@@ -119,7 +120,7 @@ class LaneCost:
         before, after, whole = model.stored(np.full(3, unit), np.array([start, stop, unit_stop])).tolist()
         pieces = [math.ceil(size / piece) for size in (before, after)]
         fetched = [min(count * piece, whole) for count in pieces]
-        self._spend(pieces[1] - pieces[0] + (columns - 1) * (start == unit), fetched[1] - fetched[0])
+        self._add_reads(pieces[1] - pieces[0] + (columns - 1) * (start == unit), fetched[1] - fetched[0])
 
 
 def is_compressed(entry: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""What an epoch will do, from the manifest alone: the real order and block finder run, and nothing is fetched."""
+"""A dry run: an epoch's steps, requests and memory, simulated with the real order and without reading a shard."""
 
 from __future__ import annotations
 
@@ -16,16 +16,16 @@ from shardstream.reading.lane import CHUNK_BYTES
 from shardstream.reading.stream import Stream
 from shardstream.tools.inspection.cost import CostModel, LaneCost
 
-# Past these, only the start of a few lanes is played through, and the totals are scaled up.
-MAX_PLAYED_RECORDS = 2**24
-MAX_PLAYED_WINDOWS = 1024
+# Past these, only the start of a few lanes is simulated, and the totals are scaled up.
+MAX_SIMULATED_RECORDS = 2**24
+MAX_SIMULATED_WINDOWS = 1024
 SAMPLED_LANES = 8
 _QUEUED_CHUNKS = 4
 
 
 @dataclass(frozen=True)
 class DryRun:
-    """The figures cover all ranks, from the position to the end of its epoch, unless their names say otherwise."""
+    """The result of a dry run. Figures cover all ranks, from the position to the end of its epoch, unless noted."""
 
     world_size: int
     workers: int
@@ -56,10 +56,10 @@ class DryRun:
 
 @dataclass
 class _SimulatedLane:
-    """What playing one lane showed."""
+    """What the simulation of one lane found."""
 
     lane: int
-    traffic: LaneCost
+    cost: LaneCost
     records: int = 0
     blocks: list[int] = field(default_factory=list)  # of each window
     memory: list[float] = field(default_factory=list)
@@ -70,12 +70,12 @@ def dry_run(stream: Stream, position: Position) -> DryRun:
     deal, (ranks, workers, batch_size) = plan.deal, position.topology
     left = deal.sizes + deal.pads - deal.taken(position.steps)
     records, lanes = int(left.sum()), np.flatnonzero(left)
-    played = _play(stream, plan, lanes, records)
-    share = sum(lane.records for lane in played) / records if records else 1.0
-    bills = sum((own.traffic.total(left[own.lane] / own.records) for own in played), np.zeros(2))
-    requests, size = (bills * (records / max(1, sum(left[own.lane] for own in played)))).tolist()
-    blocks = [count for lane in played for count in lane.blocks]
-    exact_requests = share == 1 and all(lane.traffic.exact for lane in played)
+    simulated = _simulate(stream, plan, lanes, records)
+    share = sum(lane.records for lane in simulated) / records if records else 1.0
+    totals = sum((each.cost.total(left[each.lane] / each.records) for each in simulated), np.zeros(2))
+    requests, size = (totals * (records / max(1, sum(left[each.lane] for each in simulated)))).tolist()
+    blocks = [count for lane in simulated for count in lane.blocks]
+    exact_requests = share == 1 and all(lane.cost.exact for lane in simulated)
     scaled = ["blocks_a_window", "windows_a_lane"] * (share < 1)
     return DryRun(
         ranks,
@@ -96,38 +96,39 @@ def dry_run(stream: Stream, position: Position) -> DryRun:
         padded=int(deal.pads[lanes].sum()),
         bytes=round(size),
         requests=round(requests),
-        memory_bytes=max((_peak_bytes(lane, batch_size) for lane in played), default=0),
+        memory_bytes=max((_peak_bytes(lane, batch_size) for lane in simulated), default=0),
         blocks_a_window=median_low(blocks or [0]),
         windows_a_lane=round(len(blocks) / share / max(1, len(lanes))),
         lanes=len(lanes),
-        played_lanes=len(played),
+        played_lanes=len(simulated),
         played_share=share,
         estimates=["bytes", "memory_bytes", *["requests"] * (not exact_requests), *scaled],
     )
 
 
-def _play(stream: Stream, plan: EpochPlan, lanes: np.ndarray, records: int) -> list[_SimulatedLane]:
+def _simulate(stream: Stream, plan: EpochPlan, lanes: np.ndarray, records: int) -> list[_SimulatedLane]:
     if not records:
         return []
     manifest = stream.catalogs[0].manifest
     finder, model = BlockFinder(manifest, stream.settings), CostModel(stream.catalogs[0])
     memory = int((manifest.segments[:, 0] * record_bytes(manifest.segments)).sum())
-    whole = records <= MAX_PLAYED_RECORDS and len(lanes) + memory // stream.settings.window_bytes <= MAX_PLAYED_WINDOWS
+    windows = len(lanes) + memory // stream.settings.window_bytes
+    whole = records <= MAX_SIMULATED_RECORDS and windows <= MAX_SIMULATED_WINDOWS
     if not whole and len(lanes) > SAMPLED_LANES:
         lanes = lanes[np.linspace(0, len(lanes) - 1, SAMPLED_LANES).astype(int)]
-    played = [_SimulatedLane(lane, LaneCost(model)) for lane in lanes.tolist()]
-    for own in played:
-        for read in plan.reads(*divmod(own.lane, plan.position.topology.workers)):
+    simulated = [_SimulatedLane(lane, LaneCost(model)) for lane in lanes.tolist()]
+    for each in simulated:
+        for read in plan.reads(*divmod(each.lane, plan.position.topology.workers)):
             blocks, _ = finder.find(read.blocks.firsts, read.blocks.counts)
             firsts, stops = model.ranges(blocks)
-            own.traffic.add(blocks, len(read.order) - read.pads * (len(read.order) > read.pads))
-            own.records += len(read.order)
-            own.blocks.append(len(read.blocks.counts))
-            own.memory.append(float((model.memory(firsts, stops) + (stops - firsts) * RECORD_OVERHEAD_BYTES).sum()))
-            budget_used = max(own.records / MAX_PLAYED_RECORDS, len(own.blocks) / MAX_PLAYED_WINDOWS)
+            each.cost.add(blocks, len(read.order) - read.pads * (len(read.order) > read.pads))
+            each.records += len(read.order)
+            each.blocks.append(len(read.blocks.counts))
+            each.memory.append(float((model.memory(firsts, stops) + (stops - firsts) * RECORD_OVERHEAD_BYTES).sum()))
+            budget_used = max(each.records / MAX_SIMULATED_RECORDS, len(each.blocks) / MAX_SIMULATED_WINDOWS)
             if not whole and budget_used * len(lanes) > 1:
                 break
-    return played
+    return simulated
 
 
 def _peak_bytes(lane: _SimulatedLane, batch_size: int) -> int:

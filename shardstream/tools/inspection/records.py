@@ -1,4 +1,4 @@
-"""Records by id, each with the place where it lies."""
+"""Read records by id, each with its shard and its position there."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from shardstream.reading.lookup import Lookup
 from shardstream.reading.stream import Stream
 
 # A small buffer makes the reader stream every large unit, so a look at the front of one does not fetch all of it.
-PEEKING = OrderSettings(Shuffle(buffer_bytes=32 * 2**20))
+SMALL_BUFFER = OrderSettings(Shuffle(buffer_bytes=32 * 2**20))
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ def type_text(column: Column) -> str:
 
 
 def readable_stream(catalog: Catalog, settings: OrderSettings) -> Stream:
+    """A stream of every column that can be read, which leaves out those of mixed type."""
     manifest = catalog.manifest
     names = [column.name for column in manifest.schema if not column.is_mixed]
     schema = get_format(manifest.format).select(manifest.schema, names)
@@ -52,7 +53,7 @@ def locate(manifest: Manifest, ids: Sequence[int] | np.ndarray) -> list[tuple[st
 
 
 def read_columns(catalog: Catalog, ids: Sequence[int] | np.ndarray) -> Chunk:
-    with closing(Lookup(readable_stream(catalog, PEEKING))) as lookup:
+    with closing(Lookup(readable_stream(catalog, SMALL_BUFFER))) as lookup:
         return lookup.take(ids)
 
 

@@ -1,4 +1,4 @@
-"""Open what a user names, and gather all that was asked about it."""
+"""`inspect`: open a dataset or files, and gather what was asked about them in one report."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from shardstream.tools.inspection.records import Record, read_columns, read_reco
 from shardstream.tools.inspection.run import RunOptions
 from shardstream.tools.inspection.sampling import Sample, choose_sample
 from shardstream.tools.inspection.statistics import Spread, Statistics, column_statistics, spread
-from shardstream.tools.inspection.steps import Step, name_step
+from shardstream.tools.inspection.steps import Step, describe_step
 
 SIZE_BINS = 8
 
@@ -48,6 +48,8 @@ class InspectOptions:
 
 @dataclass
 class InspectReport:
+    """All that `inspect` found. What was not asked for stays empty."""
+
     source: str
     unfinished: Sequence[BuildStatus] = ()
     manifest: Manifest | None = None  # None if there is only an unfinished build
@@ -114,7 +116,7 @@ def inspect(
     try:
         catalog = _open(Files(source) if files else source, version, asked.run, storage_options)
     except DataError:
-        # Only a plain look may end at an unfinished build: any other question needs the records.
+        # Only a plain look may end at an unfinished build: any other request needs the records.
         if isinstance(source, str) and not (asked.run or asked.ids):
             home = Store(source, storage_options)
             report.unfinished = [] if latest_version(home) else _unfinished(home)
@@ -127,7 +129,7 @@ def inspect(
     if asked.run:
         stream, position = asked.run.start(catalog)
         if asked.step is not None:
-            report.step = name_step(stream, position, asked.step, asked.rank)
+            report.step = describe_step(stream, position, asked.step, asked.rank)
         report.dry_run = dry_run(stream, position)
     if manifest.version:
         with _noting_errors(report):
@@ -141,7 +143,7 @@ def inspect(
 
 
 def _open(source: Any, version: int | None, run: RunOptions | None, options: Mapping[str, Any] | None) -> Catalog:
-    """A checkpoint names the version that it was saved on."""
+    """Open `version`, or else the version that the checkpoint was saved on, or else the newest."""
     catalog = open_catalog(source, version=version, storage_options=options)
     saved = run.checkpoint.get("dataset_version") if run and run.checkpoint else None
     if version is None and type(saved) is int and 0 < saved < catalog.manifest.version:
@@ -169,8 +171,8 @@ def _read(report: InspectReport, catalog: Catalog, asked: InspectOptions) -> Non
     report.chosen = read_records(catalog, asked.ids)
     report.head = read_records(catalog, range(min(asked.head, manifest.records)))
     if report.step:
-        drawn = [draw.id for batch in report.step.batches for draw in batch.records]
-        report.gallery = read_records(catalog, drawn[: asked.gallery])
+        step_ids = [record.id for batch in report.step.batches for record in batch.records]
+        report.gallery = read_records(catalog, step_ids[: asked.gallery])
     if not asked.sample or not manifest.records:
         return
     ids, sample = choose_sample(manifest, asked.sample)

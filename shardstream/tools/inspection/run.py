@@ -1,4 +1,4 @@
-"""A training run as its flags, or its checkpoint, describe it."""
+"""The training run that a dry run simulates, from command-line flags or a checkpoint."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ from shardstream.tools.inspection.records import readable_stream
 MAX_CHECKPOINT_BYTES = 2**20
 MAX_BATCH_SIZE = 2**31
 
-_SAVE = "Save it with json.dump(loader.state_dict(), file)."
+_SAVE_ADVICE = "Save it with json.dump(loader.state_dict(), file)."
 
 
 @dataclass(frozen=True)
 class RunOptions:
-    """Each field that is None takes the checkpoint's value, or else the dataset's and loader's default."""
+    """A training run's settings. One that is None takes the checkpoint's value, or else the loader's default."""
 
     world_size: int | None = None
     workers: int | None = None
@@ -38,7 +38,7 @@ class RunOptions:
     checkpoint: Mapping[str, Any] | None = None
 
     def start(self, catalog: Catalog) -> tuple[Stream, Position]:
-        stream = readable_stream(catalog, make_settings(**self._order()))
+        stream = readable_stream(catalog, make_settings(**self._order_arguments()))
         position = Position(whole_number("--epoch", self.epoch or 0))
         if self.checkpoint is not None:
             position = stream.order.load(self.checkpoint)
@@ -48,9 +48,9 @@ class RunOptions:
         if self.batch_size is None and not saved.batch_size:
             raise UsageError("a dry run needs --batch-size, the records in one rank's batch.")
         topology = Topology(
-            whole_number("--world-size", _first(self.world_size, saved.ranks), 1),
-            max(1, whole_number("--workers", _first(self.workers, saved.workers))),
-            whole_number("--batch-size", _first(self.batch_size, saved.batch_size), 1),
+            whole_number("--world-size", _given_or(self.world_size, saved.ranks), 1),
+            max(1, whole_number("--workers", _given_or(self.workers, saved.workers))),
+            whole_number("--batch-size", _given_or(self.batch_size, saved.batch_size), 1),
         )
         if topology.ranks * topology.workers > MAX_CONSUMERS or topology.batch_size > MAX_BATCH_SIZE:
             raise UsageError(
@@ -59,11 +59,11 @@ class RunOptions:
             )
         return stream, position.on(topology)
 
-    def _order(self) -> dict[str, Any]:
+    def _order_arguments(self) -> dict[str, Any]:
         def setting(name: str, default: Any) -> Any:
             saved = (self.checkpoint or {}).get(name)
             fits = type(saved) is (int if default is None else type(default))  # if not, loading it says what is wrong
-            return _first(getattr(self, name), saved if fits else default)
+            return _given_or(getattr(self, name), saved if fits else default)
 
         shuffled = setting("shuffle", False)
         if not shuffled and (self.buffer_bytes, self.block_bytes) != (None, None):
@@ -73,7 +73,7 @@ class RunOptions:
         return {"shuffle": shuffled and Shuffle(*sizes), **rest}
 
 
-def _first(given: Any, otherwise: Any) -> Any:
+def _given_or(given: Any, otherwise: Any) -> Any:
     return otherwise if given is None else given
 
 
@@ -88,5 +88,5 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     except (ValueError, RecursionError):
         state = None
     if not isinstance(state, dict):
-        raise CheckpointError(f"{path} is not a loader's checkpoint as JSON. {_SAVE}")
+        raise CheckpointError(f"{path} is not a loader's checkpoint as JSON. {_SAVE_ADVICE}")
     return state

@@ -1,7 +1,7 @@
-"""Choose records that stand for a dataset, at a cost that does not grow with it.
+"""Choose a representative sample of a dataset's records, at a cost that does not grow with it.
 
-A unit is fetched whole, so the sample is a short run of neighbours from each of a few evenly spread places. Neighbours
-also show whether the records are sorted.
+A unit (such as a row group) is fetched whole, so the sample is a short run of neighbours from each of a few evenly
+spread places. Neighbours also show whether the records are sorted.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ import numpy as np
 from shardstream.manifest import Manifest
 from shardstream.order.arrays import bounds, interval_of, random_bits, ranges
 from shardstream.order.settings import record_bytes
-from shardstream.tools.inspection.records import PEEKING
+from shardstream.tools.inspection.records import SMALL_BUFFER
 
 MAX_PLACES = 64
 MAX_FETCHED_BYTES = 64 * 2**20  # decoded
@@ -23,7 +23,7 @@ MAX_VALUES = 2**19  # records times columns
 
 @dataclass(frozen=True)
 class Sample:
-    """What the statistics rest on."""
+    """How many records were sampled, and from how many places and shards."""
 
     records: int
     places: int
@@ -42,8 +42,8 @@ def choose_sample(manifest: Manifest, wanted: int) -> tuple[np.ndarray, Sample]:
         return np.arange(total), Sample(total, 1, len(manifest.entries), whole=True, fronts_only=False)
 
     strides = np.minimum(segments[:, 1], segments[:, 0])
-    closed = (strides * weights > PEEKING.unit_limit_bytes) & (memory > MAX_FETCHED_BYTES)
-    costs = np.maximum(weights, np.minimum(strides * weights, PEEKING.unit_limit_bytes))
+    streamed = (strides * weights > SMALL_BUFFER.unit_limit_bytes) & (memory > MAX_FETCHED_BYTES)
+    costs = np.maximum(weights, np.minimum(strides * weights, SMALL_BUFFER.unit_limit_bytes))
     affordable = MAX_FETCHED_BYTES // np.average(costs, weights=segments[:, 0])
     places = int(max(1, min(MAX_PLACES, count, MAX_PLACES if memory <= MAX_FETCHED_BYTES else affordable)))
 
@@ -51,11 +51,11 @@ def choose_sample(manifest: Manifest, wanted: int) -> tuple[np.ndarray, Sample]:
     jitter = (random_bits(("sample",), places) % np.uint64(total // places)).astype(np.int64)
     firsts = np.arange(places) * total // places + jitter
     edges = bounds(segments[:, 0])
-    own = interval_of(edges, firsts)
-    firsts = np.unique(firsts - closed[own] * ((firsts - edges[own]) % strides[own]))
-    own = interval_of(edges, firsts)
-    lengths = np.clip(MAX_KEPT_BYTES // len(firsts) // weights[own], 1, count // len(firsts))
+    segment = interval_of(edges, firsts)
+    firsts = np.unique(firsts - streamed[segment] * ((firsts - edges[segment]) % strides[segment]))
+    segment = interval_of(edges, firsts)
+    lengths = np.clip(MAX_KEPT_BYTES // len(firsts) // weights[segment], 1, count // len(firsts))
     ids = ranges(firsts, np.minimum(lengths, np.diff(firsts, append=total)))
     shards = len(np.unique(interval_of(manifest.starts, ids)))
-    fronts_only = bool((closed & (strides > 1))[own].any())
+    fronts_only = bool((streamed & (strides > 1))[segment].any())
     return ids, Sample(len(ids), len(firsts), shards, whole=False, fronts_only=fronts_only)

@@ -29,6 +29,8 @@ class Bin:
 
 @dataclass(frozen=True)
 class Spread:
+    """The range, mean, standard deviation and histogram of some values."""
+
     min: Any
     max: Any
     mean: float | None = None
@@ -38,6 +40,8 @@ class Spread:
 
 @dataclass(frozen=True)
 class Statistics:
+    """The statistics of one column."""
+
     nulls: int
     values: Spread | None = None  # of finite numbers, with arrays flattened; for times and decimals only the range
     nans: int = 0
@@ -50,7 +54,7 @@ class Statistics:
 
 
 def histogram(numbers: np.ndarray, bins: int = BINS, *, whole: bool = False) -> list[Bin]:
-    """Of at least one finite number. Bins of `whole` numbers have whole edges, exact at any size."""
+    """Count finite `numbers`, at least one, in bins. Bins of `whole` numbers have whole edges, exact at any size."""
     low, high = numbers.min().item(), numbers.max().item()
     if low == high:
         return [Bin(low, high, len(numbers))]
@@ -85,7 +89,7 @@ def spread(numbers: np.ndarray, bins: int = BINS) -> Spread | None:
 
 
 def column_statistics(column: Column, values: Any, ids: np.ndarray) -> Statistics:
-    """`values` is the column of the records `ids`, which are in order."""
+    """Summarise `values`, the column of the records `ids`, which are in order."""
     kept = np.array([value is not None for value in values], bool)
     present = values if column.dense else [value for value in values if value is not None]
     found: dict[str, Any] = {"nulls": len(ids) - len(present)}

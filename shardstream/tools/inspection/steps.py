@@ -13,7 +13,7 @@ from shardstream.tools.inspection.records import locate
 
 
 @dataclass(frozen=True)
-class Draw:
+class StepRecord:
     id: int
     shard: str
     place: int
@@ -24,7 +24,7 @@ class Draw:
 class Batch:
     rank: int
     worker: int
-    records: Sequence[Draw]  # in the batch's order; none if the rank has finished
+    records: Sequence[StepRecord]  # in the batch's order; none if the rank has finished
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,8 @@ class Step:
     batches: Sequence[Batch]
 
 
-def name_step(stream: Stream, position: Position, step: int, rank: int | None = None) -> Step:
-    """`step` counts from `position`, where 0 is the next batch. It can reach back to the start of that stage."""
+def describe_step(stream: Stream, position: Position, step: int, rank: int | None = None) -> Step:
+    """The batches of `step`, where 0 is the next after `position`. It can reach back to the last change of topology."""
     ranks, workers, _ = position.topology
     if rank is not None and not 0 <= rank < ranks:
         raise UsageError(f"there is no rank {rank}. With --world-size {ranks}, ranks run from 0 to {ranks - 1}.")
@@ -51,11 +51,12 @@ def name_step(stream: Stream, position: Position, step: int, rank: int | None = 
 
 def _batch(stream: Stream, plan: EpochPlan, rank: int, worker: int) -> Batch:
     size = plan.position.topology.batch_size
-    draws: list[Draw] = []
+    records: list[StepRecord] = []
     for read in plan.reads(rank, worker):
-        ids, first_pad = read.ids()[: size - len(draws)].tolist(), len(read.order) - read.pads
+        ids, first_pad = read.ids()[: size - len(records)].tolist(), len(read.order) - read.pads
         places = locate(stream.catalogs[0].manifest, ids)
-        draws += [Draw(id, *place, at >= first_pad) for at, (id, place) in enumerate(zip(ids, places, strict=True))]
-        if len(draws) == size:
+        for at, (id, place) in enumerate(zip(ids, places, strict=True)):
+            records.append(StepRecord(id, *place, pad=at >= first_pad))
+        if len(records) == size:
             break
-    return Batch(rank, worker, draws)
+    return Batch(rank, worker, records)
