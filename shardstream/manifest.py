@@ -161,6 +161,10 @@ class Manifest:
         return sum(entry["bytes"] for entry in self.entries)
 
 
+def checksum_text(crc32: int) -> str:
+    return f"crc32:{crc32:08x}"
+
+
 def _counts(values: list[Any]) -> np.ndarray:
     counts = np.array(values) if values else np.zeros(0, np.int64)
     if counts.ndim != 1 or counts.dtype != np.int64 or (counts < 0).any() or counts.sum(dtype=float) >= 2**62:

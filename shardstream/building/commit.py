@@ -29,8 +29,7 @@ from shardstream.manifest import (
     manifest_path,
     read_manifest,
 )
-from shardstream.storage import Store
-from shardstream.storage.local import unfinished_name
+from shardstream.storage import Store, unfinished_name
 
 COMMIT_SECONDS = 600
 

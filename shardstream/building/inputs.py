@@ -19,9 +19,9 @@ from shardstream.building.commit import no_records
 from shardstream.building.plan import TaskList
 from shardstream.building.shuffling import seeded
 from shardstream.building.sizing import MB, SHUFFLED_PIECES, Sizing, cut
-from shardstream.building.sources.base import Piece
 from shardstream.building.sources.objects import is_object
 from shardstream.building.sources.options import SourceOptions
+from shardstream.building.sources.pieces import Piece
 from shardstream.building.sources.planning import plan_source
 from shardstream.building.tasks import JobSettings
 from shardstream.errors import UsageError

@@ -35,7 +35,7 @@ from shardstream.building.plan import (
 from shardstream.building.receipts import ReceiptStore
 from shardstream.building.settings import differences
 from shardstream.building.shards import SHARD_NAME
-from shardstream.building.sources.base import Piece
+from shardstream.building.sources.pieces import Piece
 from shardstream.errors import BuildError, UsageError
 from shardstream.manifest import META_DIR, Manifest
 from shardstream.storage import Entry, Store

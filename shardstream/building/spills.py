@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardstream.building.receipts import Spill
 from shardstream.errors import DamagedError
+from shardstream.manifest import checksum_text
 from shardstream.native.kernels import crc32
 from shardstream.storage import Store
 
@@ -28,20 +29,16 @@ def from_stream(data: bytes) -> list[pa.RecordBatch]:
     return list(pa.ipc.open_stream(data))
 
 
-def _checksum(data: bytes | memoryview) -> str:
-    return f"crc32:{crc32(data, 0):08x}"
-
-
 def write_spill(store: Store, path: str, batches: Sequence[pa.RecordBatch], shard_bytes: int) -> Spill:
     data = memoryview(to_stream(batches)).cast("B")
     with store.write(path) as sink:
         sink.write(data)
-    return Spill(path, len(data), _checksum(data), sum(map(len, batches)), shard_bytes)
+    return Spill(path, len(data), checksum_text(crc32(data, 0)), sum(map(len, batches)), shard_bytes)
 
 
 def read_spill(store: Store, spill: Spill) -> list[pa.RecordBatch]:
     def checked(data: bytes) -> list[pa.RecordBatch]:
-        if _checksum(data) != spill.checksum:
+        if checksum_text(crc32(data, 0)) != spill.checksum:
             raise DamagedError(
                 f"{store.locate(spill.path)} fails its checksum. Delete that file, and run the same command again."
             )

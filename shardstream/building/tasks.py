@@ -17,7 +17,8 @@ from shardstream.building.receipts import Receipt, ReceiptStore, new_attempt
 from shardstream.building.settings import OutputSettings
 from shardstream.building.shards import Destination, ShardSink
 from shardstream.building.shuffling import ExternalShuffle, seeded
-from shardstream.building.sources.base import Piece, SourceReader
+from shardstream.building.sources.base import SourceReader
+from shardstream.building.sources.pieces import Piece
 from shardstream.building.sources.planning import open_source
 from shardstream.building.spills import read_spill
 from shardstream.building.transforms import Emit, Pipeline, set_up

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from shardstream.columns.schema import Schema
 from shardstream.errors import DamagedError, NotFoundError
 from shardstream.formats import Description
+from shardstream.formats.damage import RESTORE_INDEX
 from shardstream.manifest import Manifest, Shard
 from shardstream.storage import Store
 from shardstream.storage.documents import digest
@@ -33,11 +34,10 @@ class Catalog:
         path = shard.index_path
         if path in self.held:
             return self.held[path]
-        advice = "Restore it from a copy, or run `shardstream index` on the shards to write a new one."
 
         def checked(data: bytes | memoryview) -> bytes:
             if digest(data) != shard.index:
-                raise DamagedError(f"{self.home.locate(path)}: the index fails its checksum. {advice}")
+                raise DamagedError(f"{self.home.locate(path)}: the index fails its checksum. {RESTORE_INDEX}")
             return bytes(data)
 
         # No index outgrows this, so a huge file in its place is refused unread.
@@ -45,4 +45,4 @@ class Catalog:
         try:
             return self.home.read_checked(path, 0, None, checked, limit=limit)
         except NotFoundError as error:
-            raise DamagedError(f"{self.home.locate(path)}: the index is missing. {advice}") from error
+            raise DamagedError(f"{self.home.locate(path)}: the index is missing. {RESTORE_INDEX}") from error

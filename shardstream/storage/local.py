@@ -8,7 +8,7 @@ import re
 import stat
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
@@ -39,6 +39,14 @@ def _explain(error: OSError, place: str, action: str) -> StoreError:
     if error.errno in (errno.ENOTDIR, errno.EEXIST):
         return StoreError(f"{place}: cannot {action} it, as a file stands where a folder must be. Use another path.")
     return StoreError(f"{place}: cannot {action} it ({cause}). Check the path and its disk.")
+
+
+@contextmanager
+def _explained(place: str, action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _explain(error, place, action) from error
 
 
 def _entry(path: str, status: os.stat_result) -> Entry:
@@ -211,11 +219,8 @@ class LocalBackend:
         for path in paths:
             self._tracker.check()
             self._tracker.count(requests=1)
-            try:
+            with _explained(self._place(path), "delete"), suppress(FileNotFoundError, NotADirectoryError):
                 os.unlink(self._place(path))
-            except OSError as error:
-                if error.errno not in _ABSENT:
-                    raise _explain(error, self._place(path), "delete") from error
 
 
 def _is_folder(item: os.DirEntry[str]) -> bool:
@@ -250,19 +255,15 @@ class _LocalUpload:
         self._folder, name = os.path.split(place)
         self._size = self._started = 0  # bytes written, and those on their way to the disk
         self._temporary = os.path.join(self._folder, f".{name}.{os.urandom(8).hex()}.tmp")
-        try:
+        with _explained(place, "write"):
             os.makedirs(self._folder, exist_ok=True)
             self._file = open(self._temporary, "xb", buffering=0)  # noqa: SIM115 (closed by commit or abort)
-        except OSError as error:
-            raise _explain(error, place, "write") from error
 
     def write(self, data: memoryview) -> None:
         self._size += data.nbytes
-        try:
+        with _explained(self._place, "write"):
             while data:
                 data = data[os.write(self._file.fileno(), data) :]
-        except OSError as error:
-            raise _explain(error, self._place, "write") from error
         self._start_write_back()
 
     def _start_write_back(self) -> None:
@@ -277,18 +278,14 @@ class _LocalUpload:
             self._started = end
 
     def commit(self) -> None:
-        try:
+        with _explained(self._place, "write"):
             self._finish()
             os.replace(self._temporary, self._place)
-        except OSError as error:
-            raise _explain(error, self._place, "write") from error
         self._sync_folder()
 
     def commit_if_absent(self) -> bool:
-        try:
+        with _explained(self._place, "write"):
             self._finish()
-        except OSError as error:
-            raise _explain(error, self._place, "write") from error
         try:
             os.link(self._temporary, self._place)
         except FileExistsError:

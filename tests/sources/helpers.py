@@ -5,8 +5,8 @@ import random
 
 import numpy as np
 
-from shardstream.building.sources.base import Piece
 from shardstream.building.sources.options import SourceOptions
+from shardstream.building.sources.pieces import Piece
 from shardstream.building.sources.planning import open_source, plan_source
 from shardstream.errors import DataError
 

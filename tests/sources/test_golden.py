@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from shardstream.building.inference import reconcile
-from shardstream.building.sources.base import Piece
+from shardstream.building.sources.pieces import Piece
 from shardstream.building.sources.planning import open_source
 from shardstream.errors import DamagedError, DataError
 from tests.sources.helpers import stop

@@ -28,7 +28,7 @@ __all__ = ["MAX_COLUMNS", "OTHERS", "Converter", "Place", "RecordError", "parse_
 
 MAX_COLUMNS = 2**16
 
-Place = Callable[[int], str]  # names the input that a row came from, for messages
+Place = Callable[[int], str]  # from a row of a batch to where it came from, as in "a.csv, line 7"
 # For each column's name, a function that makes its array, so that the names are checked before any value.
 _Columns = dict[Any, Callable[[], pa.Array]]
 

@@ -42,13 +42,7 @@ _KINDS: tuple[tuple[Any, str], ...] = (
     (dt.timedelta, "timedelta"),
     (Decimal, "decimal"),
 )
-_SIMPLE = {
-    "bool": pa.bool_(),
-    "text": pa.string(),
-    "bytes": pa.binary(),
-    "date": pa.date32(),
-    "time": pa.time64("us"),
-}
+_SIMPLE = {"bool": pa.bool_(), "text": pa.string(), "bytes": pa.binary(), "date": pa.date32(), "time": pa.time64("us")}
 
 
 @lru_cache(maxsize=1024)

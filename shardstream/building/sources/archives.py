@@ -12,16 +12,8 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any
 
-from shardstream.building.sources.base import (
-    BATCH_BYTES,
-    MAX_RECORD_BYTES,
-    TO_END,
-    Cutter,
-    OnError,
-    Piece,
-    Planning,
-    SourceBatch,
-)
+from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES, OnError, SourceBatch
+from shardstream.building.sources.pieces import TO_END, Cutter, Piece, Planning
 from shardstream.building.sources.streams import InputStream, StreamReader, cut_streams
 from shardstream.errors import DamagedError, DataError
 from shardstream.storage import Entry, is_junk

@@ -10,18 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.building.sources.base import (
-    BATCH_BYTES,
-    OnError,
-    Piece,
-    SourceBatch,
-    SourceReader,
-    merged,
-    piece_steps,
-    record_places,
-)
+from shardstream.building.sources.base import BATCH_BYTES, OnError, SourceBatch, SourceReader, record_places
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.parquet import cut_shard, shard_weight
+from shardstream.building.sources.pieces import Piece, merged, piece_steps
 from shardstream.columns.buffers import Columns, to_arrow
 from shardstream.columns.casting import cast
 from shardstream.columns.converting import check_values

@@ -7,16 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from shardstream.building.sources.base import (
-    BATCH_BYTES,
-    MAX_RECORD_BYTES,
-    OnError,
-    Piece,
-    Planning,
-    SourceBatch,
-    SourceReader,
-    describe_change,
-)
+from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES, OnError, SourceBatch, SourceReader
+from shardstream.building.sources.pieces import Piece, Planning, describe_change
 from shardstream.errors import AccessError, DataError, NotFoundError, UsageError
 from shardstream.formats import refuse_lfs_pointer
 from shardstream.runtime.threads import Scope, ThreadPool

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES, TO_END
+from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES
+from shardstream.building.sources.pieces import TO_END
 from shardstream.building.sources.streams import InputStream, not_utf8
 from shardstream.errors import DataError
 

@@ -13,19 +13,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.sources.base import (
-    BATCH_BYTES,
-    BATCH_ROWS,
-    MAX_RECORD_BYTES,
-    TO_END,
-    Cutter,
-    OnError,
-    Piece,
-    Place,
-    Planning,
-    SourceBatch,
-)
+from shardstream.building.inference import Place
+from shardstream.building.sources.base import BATCH_BYTES, BATCH_ROWS, MAX_RECORD_BYTES, OnError, SourceBatch
 from shardstream.building.sources.jsonvalues import explain, iter_values, spans_lines
+from shardstream.building.sources.pieces import TO_END, Cutter, Piece, Planning
 from shardstream.building.sources.streams import HEAD_BYTES, InputStream, StreamReader, cut_streams, not_utf8
 from shardstream.building.sources.tables.cells import retype
 from shardstream.building.sources.wrappers import refuse_wrapper, unwrapped

@@ -11,15 +11,8 @@ import pyarrow as pa
 
 from shardstream.building.inference import Converter
 from shardstream.building.records import RecordBuffer, frame_table, is_frame
-from shardstream.building.sources.base import (
-    BATCH_BYTES,
-    BATCH_ROWS,
-    OnError,
-    Piece,
-    SourceBatch,
-    even_pieces,
-    merged,
-)
+from shardstream.building.sources.base import BATCH_BYTES, BATCH_ROWS, OnError, SourceBatch
+from shardstream.building.sources.pieces import Piece, even_pieces, merged
 from shardstream.errors import DataError, SchemaError, TransformError, UsageError
 from shardstream.storage import Entry
 from shardstream.storage.documents import digest

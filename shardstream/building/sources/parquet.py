@@ -8,16 +8,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from shardstream.building.sources.base import (
-    TO_END,
-    OnError,
-    Piece,
-    Planning,
-    SourceBatch,
-    SourceReader,
-    record_places,
-    report_file,
-)
+from shardstream.building.sources.base import OnError, SourceBatch, SourceReader, record_places, report_file
+from shardstream.building.sources.pieces import TO_END, Piece, Planning
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.caching import SharedCache

@@ -11,8 +11,9 @@ from typing import Any
 
 from shardstream.building.inference import OTHERS, parse_schema
 from shardstream.building.sources import archives, datasets, files, kinds, lines, objects, parquet, tfrecords
-from shardstream.building.sources.base import Piece, Planning, SourceReader
+from shardstream.building.sources.base import SourceReader
 from shardstream.building.sources.options import SourceOptions, flag_name
+from shardstream.building.sources.pieces import Piece, Planning
 from shardstream.building.sources.tables import source as tables
 from shardstream.columns.schema import Schema
 from shardstream.datasets.finding import name_source, refuse_stale_shards

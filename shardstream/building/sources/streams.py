@@ -17,20 +17,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.sources.base import (
-    BATCH_BYTES,
-    TO_END,
-    Cutter,
-    OnError,
-    Piece,
-    Planning,
-    SourceBatch,
-    SourceReader,
-    check_unchanged,
-    even_pieces,
-    merged,
-    report_file,
-)
+from shardstream.building.sources.base import BATCH_BYTES, OnError, SourceBatch, SourceReader, report_file
+from shardstream.building.sources.pieces import TO_END, Cutter, Piece, Planning, check_unchanged, even_pieces, merged
 from shardstream.errors import DamagedError, DataError, ShardstreamError
 from shardstream.formats import refuse_lfs_pointer
 from shardstream.storage import Entry, Store

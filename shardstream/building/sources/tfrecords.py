@@ -9,17 +9,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.building.sources.base import (
-    BATCH_BYTES,
-    TO_END,
-    Cutter,
-    OnError,
-    Piece,
-    Planning,
-    SourceBatch,
-    record_places,
-)
+from shardstream.building.sources.base import BATCH_BYTES, OnError, SourceBatch, record_places
 from shardstream.building.sources.datasets import to_batch
+from shardstream.building.sources.pieces import TO_END, Cutter, Piece, Planning
 from shardstream.building.sources.streams import InputStream, StreamReader
 from shardstream.errors import DataError
 from shardstream.formats import Description
@@ -34,19 +26,6 @@ from shardstream.storage import Entry
 _BYTES_NAME = "data"
 
 
-class _InflatedFile:
-    """An Inflater as a file object."""
-
-    def __init__(self, inflater: Inflater) -> None:
-        self._inflater, self._position = inflater, 0
-
-    def read(self, count: int) -> bytes:
-        buffer = memoryview(bytearray(count))
-        filled = self._inflater.fill(self._position, buffer)
-        self._position += filled
-        return bytes(buffer[:filled])
-
-
 class _RecordStream(InputStream):
     """A TFRecord file. A record's length can look like compressed data, so TFRecord's own test comes first."""
 
@@ -59,7 +38,7 @@ class _RecordStream(InputStream):
             raw.position = start
             return bytes(raw.read(stop - start))
 
-        return None if compression == "none" else _InflatedFile(Inflater(read, self.entry.size, compression, self.name))
+        return None if compression == "none" else Inflater(read, self.entry.size, compression, self.name)
 
 
 def _iter_frames(stream: InputStream, start: int, stop: int, first: int) -> Iterator[Frames]:

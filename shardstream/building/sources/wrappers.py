@@ -6,8 +6,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from shardstream.building.sources.base import TO_END, OnError, Place, Planning
+from shardstream.building.inference import Place
+from shardstream.building.sources.base import OnError
 from shardstream.building.sources.jsonvalues import iter_values
+from shardstream.building.sources.pieces import TO_END, Planning
 from shardstream.building.sources.streams import InputStream
 from shardstream.errors import DataError
 

@@ -34,7 +34,7 @@ from shardstream.formats.parquet.partitions import partition_column, partition_v
 from shardstream.formats.parquet.survey import Leaf, survey
 from shardstream.formats.parquet.writing import NOTE_VERSION
 from shardstream.formats.segments import to_segments
-from shardstream.manifest import Shard
+from shardstream.manifest import Shard, checksum_text
 from shardstream.native.kernels import crc32c
 from shardstream.storage import Entry, Store
 from shardstream.storage.documents import digest
@@ -179,7 +179,7 @@ def _take_checksums(store: Store, entry: Entry, footer: Footer, cuts: Sequence[i
         for start, end in pairwise(mark_offsets(spans, entry.size).tolist()):
             piece = source.read(end - start)
             marks[end], crc32 = crc32c(piece, marks[start]), zlib.crc32(piece, crc32)
-    return ParquetIndex.of(footer.rows, spans, marks, written=False, plain={}, cuts=cuts).encode(), f"crc32:{crc32:08x}"
+    return ParquetIndex.of(footer.rows, spans, marks, written=False, plain={}, cuts=cuts).encode(), checksum_text(crc32)
 
 
 def merge(described: Sequence[Description]) -> Schema:

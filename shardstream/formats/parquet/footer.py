@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardstream.errors import DamagedError, DataError, ShardstreamError
+from shardstream.formats.damage import RESTORE
 from shardstream.formats.parquet import thrift
 from shardstream.storage import Entry, Store
 
@@ -19,7 +20,6 @@ MAGIC = b"PAR1"
 MAX_FOOTER_BYTES = 256 * 2**20
 MAX_RECORD_BYTES = 2**30
 KEY = b"shardstream"  # the footer's key for what our writer knows of a shard
-RESTORE = "Restore the shard from a copy, or write it again."
 
 _FIRST_GUESS_BYTES = 16 * 2**10
 # parquet-mr before 1.2.9 left the dictionary page's header out of a chunk's size, so pyarrow reads a little further.

@@ -17,7 +17,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardstream.columns.schema import Column
-from shardstream.errors import DamagedError, DataError
+from shardstream.errors import DamagedError
+from shardstream.formats.damage import newer_index
 from shardstream.native.kernels import crc32c
 
 INDEX_VERSION = 1
@@ -84,10 +85,7 @@ def mark_offsets(spans: np.ndarray, file_bytes: int) -> np.ndarray:
 
 def decode_index(data: bytes, file_bytes: int, place: str) -> ParquetIndex:
     if data[:4] == _MAGIC and (version := int.from_bytes(data[4:8], "little")) > INDEX_VERSION:
-        raise DataError(
-            f"{place}: the index has version {version}, and this shardstream reads up to {INDEX_VERSION}. "
-            "Upgrade shardstream."
-        )
+        raise newer_index(place, version, INDEX_VERSION)
     try:
         return _parse(data, file_bytes)
     except (AttributeError, KeyError, TypeError, ValueError, OverflowError, RecursionError, struct.error) as error:

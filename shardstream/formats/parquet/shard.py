@@ -20,7 +20,8 @@ from shardstream.columns.schema import Column, Schema
 from shardstream.errors import DamagedError, NotFoundError, SchemaError
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, RESTORE, Footer, cut_footer, decoding, open_file
+from shardstream.formats.damage import RESTORE, missing
+from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import ParquetIndex, decode_index
 from shardstream.formats.parquet.int96 import exact_times
 from shardstream.formats.parquet.layout import (
@@ -129,13 +130,10 @@ class OpenShard:
     def _stat(self) -> str:
         entry = self._store.stat(self.shard.path)
         if entry is None:
-            raise self._missing()
+            raise missing(self.place)
         if entry.size != self.shard.bytes:
             raise self._changed(f"it has {entry.size} bytes instead of {self.shard.bytes}")
         return entry.stamp
-
-    def _missing(self) -> DamagedError:
-        return DamagedError(f"{self.place}: the shard is missing. {RESTORE}")
 
     def _changed(self, sign: str) -> DamagedError:
         return DamagedError(
@@ -156,7 +154,7 @@ class OpenShard:
         try:
             return self._store.read_checked(self.shard.path, size - length, size, checked)
         except NotFoundError as error:
-            raise self._missing() from error
+            raise missing(self.place) from error
 
     def confirm_unchanged(self) -> None:
         """For a shard without checksums of ours: raise if the object is not the one whose footer was read."""
@@ -194,7 +192,7 @@ class OpenShard:
         try:
             self._store.read_into(self.shard.path, start, view)
         except NotFoundError as error:
-            raise self._missing() from error
+            raise missing(self.place) from error
         if self.index and not self.index.matches(start, view):
             raise DamagedError(f"{self._damaged_part(self.index, start, view, groups)} fail their checksum. {RESTORE}")
         return buffer

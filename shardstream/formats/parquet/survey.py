@@ -12,8 +12,9 @@ from typing import NamedTuple
 import pyarrow.parquet as pq
 
 from shardstream.errors import DamagedError, DataError
+from shardstream.formats.damage import RESTORE
 from shardstream.formats.parquet import thrift
-from shardstream.formats.parquet.footer import RESTORE, Footer, chunk_start
+from shardstream.formats.parquet.footer import Footer, chunk_start
 
 _INT64, _BYTE_ARRAY, _FIXED_LEN_BYTE_ARRAY = 2, 6, 7
 _WIDTHS = (1, 4, 8, 8, 4, 8, 8)  # decoded, by physical type; a byte array's is that of its offset

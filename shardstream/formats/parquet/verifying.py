@@ -14,14 +14,12 @@ import numpy as np
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats import Block
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.parquet.footer import RESTORE
+from shardstream.formats.damage import RESTORE, compare_checksum, first_reports
 from shardstream.formats.parquet.index import ParquetIndex, decode_index
 from shardstream.formats.parquet.reading import ParquetReader
 from shardstream.formats.parquet.shard import OpenShard, name_groups
 from shardstream.manifest import Manifest, Shard
 from shardstream.storage import Store
-
-MAX_REPORTS = 100  # for one shard
 
 _PIECE_BYTES = 8 * 2**20
 _WINDOW_BYTES = 32 * 2**20
@@ -47,9 +45,7 @@ def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
         # What our writer checksummed, it also encoded. Other files may have been damaged before they were indexed.
         if not (index and index.written):
             reports.extend(_check_values(reader, opened, damaged))
-    yield from reports[:MAX_REPORTS]
-    if len(reports) > MAX_REPORTS:
-        yield f"{catalog.data.locate(shard.path)}: there is more damage than the {MAX_REPORTS} places listed."
+    yield from first_reports(catalog.data.locate(shard.path), reports)
 
 
 @contextmanager
@@ -76,8 +72,8 @@ def _check_bytes(store: Store, shard: Shard, index: ParquetIndex, damaged: set[i
                 if not in_footer and not (groups and damaged.issuperset(groups)):
                     yield f"{name_groups(place, groups)}: bytes {first} to {last} fail their checksum. {RESTORE}"
                 damaged.update(groups)
-    if sound and shard.checksum not in (None, f"crc32:{crc32:08x}"):
-        yield f"{place}: its checksum is crc32:{crc32:08x}, and the manifest has {shard.checksum}. {RESTORE}"
+    if sound:
+        yield from compare_checksum(place, shard, crc32)
 
 
 def _matching(index: ParquetIndex, start: int, data: bytes) -> bytes:

@@ -20,7 +20,7 @@ from shardstream.formats.parquet.footer import KEY, MAX_FOOTER_BYTES, MAX_RECORD
 from shardstream.formats.parquet.index import MARK_BYTES, ParquetIndex
 from shardstream.formats.parquet.layout import is_raw, plain_bytes, record_bytes, stored_type, to_raw
 from shardstream.formats.segments import to_segments
-from shardstream.manifest import Shard
+from shardstream.manifest import Shard, checksum_text
 from shardstream.native.kernels import crc32, crc32c
 from shardstream.storage.documents import digest
 
@@ -218,7 +218,7 @@ class ParquetWriter:
             segments=to_segments(self._units),
             signature=digest(data),
             decoded=self._decoded,
-            checksum=f"crc32:{tally.crc32:08x}",
+            checksum=checksum_text(tally.crc32),
             index=digest(index),
             details={"footer": len(data), "row_groups": len(footer.rows)}
             | ({} if self._compression == "none" else {"compression": self._compression}),

@@ -9,7 +9,7 @@ import numpy as np
 
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats.tfrecord.index import TFRecordIndex
-from shardstream.formats.tfrecord.streams import RESTORE, Inflater, frame_error, name_record
+from shardstream.formats.tfrecord.streams import Inflater, frame_error, name_record
 from shardstream.native.codec import Status, get_codec
 from shardstream.storage import Store
 
@@ -47,9 +47,6 @@ class IndexedShard:
             f"{self.name(start, offset)}: records {start} to {stop - 1} are not those that {which} describes, so the "
             "shard was replaced or changed after it was indexed. Restore it, or run `shardstream index` again."
         )
-
-    def missing(self) -> DamagedError:
-        return DamagedError(f"{self.store.locate(self.path)}: the shard is missing. {RESTORE}")
 
 
 class InflatingCursor:

@@ -12,12 +12,7 @@ from shardstream.formats import Description
 from shardstream.formats.tfrecord.index import IndexBuilder, TFRecordIndex
 from shardstream.formats.tfrecord.streams import Frames, Scanner, detect_compression, scan_frames
 from shardstream.formats.tfrecord.survey import Survey
-from shardstream.formats.tfrecord.text_index import (
-    StaleIndex,
-    find_text_index,
-    index_lines,
-    read_ends,
-)
+from shardstream.formats.tfrecord.text_index import StaleIndex, find_text_index, index_lines, read_ends
 from shardstream.native.codec import Status
 from shardstream.storage import Entry, Store
 

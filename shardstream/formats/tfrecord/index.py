@@ -15,10 +15,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardstream.errors import DamagedError, DataError
+from shardstream.errors import DamagedError
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.damage import RESTORE_INDEX, newer_index
 from shardstream.formats.segments import to_segments
-from shardstream.manifest import Segment, Shard
+from shardstream.manifest import Segment, Shard, checksum_text
 from shardstream.native.codec import FRAME_BYTES, MAX_RECORD_BYTES
 from shardstream.storage.documents import digest
 
@@ -32,7 +33,6 @@ _MAGIC = b"SSTI"
 _HEADER = struct.Struct("<4sHBBII")  # magic, version, compression, sampled, units, bytes of layout
 _STRETCH_BYTES = 4 * 2**20  # a stride is chosen for this much at a time, so no unit of several records is larger
 _PENDING_RECORDS = 2**20
-_ADVICE = "Restore it from a copy, or run `shardstream index` on the shards to write a new one."
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class TFRecordIndex:
             self.segments(),
             digest(self.table() + salt),
             decoded,
-            None if crc is None else f"crc32:{crc:08x}",
+            None if crc is None else checksum_text(crc),
             digest(stored),
             {} if self.compression == "none" else {"compression": self.compression},
         )
@@ -95,14 +95,11 @@ def load_index(catalog: Catalog, shard: Shard) -> TFRecordIndex:
 def decode_index(data: bytes, shard: Shard, place: str) -> TFRecordIndex:
     """Parse an index, and check it against its shard's entry in the manifest."""
     if data[:4] == _MAGIC and (version := int.from_bytes(data[4:6], "little")) > VERSION:
-        raise DataError(
-            f"{place}: the index has version {version}, and this shardstream reads up to {VERSION}. "
-            "Upgrade shardstream."
-        )
+        raise newer_index(place, version, VERSION)
     try:
         return _parsed(data, shard)
     except (ValueError, struct.error, zlib.error) as error:
-        raise DamagedError(f"{place}: the index is damaged ({error}). {_ADVICE}") from error
+        raise DamagedError(f"{place}: the index is damaged ({error}). {RESTORE_INDEX}") from error
 
 
 def _parsed(data: bytes, shard: Shard) -> TFRecordIndex:

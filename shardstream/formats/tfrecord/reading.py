@@ -14,6 +14,7 @@ from shardstream.errors import DamagedError, DataError, NotFoundError
 from shardstream.formats import Block, Map, fetched_together
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.damage import missing
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
 from shardstream.formats.tfrecord.decoding import Decoder
 from shardstream.formats.tfrecord.index import TFRecordIndex, load_index
@@ -64,7 +65,7 @@ class TFRecordReader:
         try:
             places = shard.store.rechecking(attempt)
         except NotFoundError as error:
-            raise shard.missing() from error
+            raise missing(shard.store.locate(shard.path)) from error
         skipped = block.start - int(index.starts[first])
         fetched = _Fetched(shard, decoder, data, int(index.offsets[first]))
         return fetched, places[skipped : skipped + block.stop - block.start]

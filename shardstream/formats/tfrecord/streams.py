@@ -11,13 +11,13 @@ import numpy as np
 
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats import refuse_lfs_pointer
+from shardstream.formats.damage import RESTORE
 from shardstream.formats.tfrecord.index import MAX_INFLATION
 from shardstream.formats.traits import TFRECORD
 from shardstream.native.codec import FRAME_BYTES, HEADER_BYTES, MAX_RECORD_BYTES, Status, get_codec
 from shardstream.storage import Entry, Store
 
 WINDOW_BITS = {"gzip": 31, "zlib": 15}
-RESTORE = "Restore the file from a copy, or write it again."
 
 _HEAD_BYTES = 4096
 _SCAN_BYTES = 4 * 2**20
@@ -67,6 +67,11 @@ class Inflater:
             view[filled : filled + len(piece)] = piece
             filled += len(piece)
         return filled
+
+    def read(self, count: int) -> bytes:
+        """The next bytes, as a file gives them."""
+        buffer = memoryview(bytearray(count))
+        return bytes(buffer[: self.fill(self._offset, buffer)])
 
     def _next(self, limit: int) -> bytes:
         while True:
@@ -122,12 +127,11 @@ def sniff(head: bytes, size: int) -> bool:
     compression = _compression_of(head) if head or not size else None
     if compression in (None, "none"):
         return compression is not None
-    start = bytearray(HEADER_BYTES)
     try:
-        filled = Inflater(lambda a, b: head[a:b], len(head), str(compression), "").fill(0, memoryview(start))
+        start = Inflater(lambda a, b: head[a:b], len(head), str(compression), "").read(HEADER_BYTES)
     except DamagedError:
         return False
-    return _starts_with_frame(bytes(start[:filled])) if filled else len(head) >= size
+    return _starts_with_frame(start) if start else len(head) >= size
 
 
 def recognise(store: Store, entry: Entry, head: bytes, *, doubtful: bool) -> bool:

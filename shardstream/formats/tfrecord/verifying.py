@@ -5,17 +5,15 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator
 from functools import partial
-from itertools import islice
 
 from shardstream.errors import DataError
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.damage import RESTORE, compare_checksum, first_reports, missing
 from shardstream.formats.tfrecord.blocks import IndexedShard
 from shardstream.formats.tfrecord.index import TFRecordIndex, load_index
-from shardstream.formats.tfrecord.streams import RESTORE, Scanner, detect_compression
+from shardstream.formats.tfrecord.streams import Scanner, detect_compression
 from shardstream.manifest import Shard
 from shardstream.storage import Entry, Store
-
-MAX_REPORTS = 100  # for one shard
 
 _RUN_BYTES = 4 * 2**20
 
@@ -28,7 +26,7 @@ def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
         yield str(error)
     entry = catalog.data.stat(shard.path)
     if entry is None:
-        yield f"{place}: the shard is missing. {RESTORE}"
+        yield str(missing(place))
         return
     if entry.size != shard.bytes:
         yield f"{place}: the shard has {entry.size} bytes, and the manifest says {shard.bytes}. {RESTORE}"
@@ -36,9 +34,7 @@ def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
         reports = _by_units(IndexedShard(catalog.data, shard.path, shard.bytes, index), shard)
     else:
         reports = _by_scan(catalog.data, entry, shard, index)
-    yield from islice(reports, MAX_REPORTS)
-    if next(reports, None) is not None:
-        yield f"{place}: there is more damage than the {MAX_REPORTS} places listed."
+    yield from first_reports(place, reports)
 
 
 def _by_units(source: IndexedShard, shard: Shard) -> Iterator[str]:
@@ -52,7 +48,7 @@ def _by_units(source: IndexedShard, shard: Shard) -> Iterator[str]:
             yield from _each_damage(source, first, last) or [str(error)]
         first = last
     if sound:
-        yield from _compare_checksum(source.store, shard, crc)
+        yield from compare_checksum(source.store.locate(shard.path), shard, crc)
 
 
 def _read(source: IndexedShard, first: int, last: int) -> memoryview:
@@ -92,9 +88,4 @@ def _by_scan(store: Store, entry: Entry, shard: Shard, index: TFRecordIndex | No
     elif index is not None and not index.sampled and total % 2**32 != index.sums[-1]:
         yield f"{place}: the records are not those that were indexed, so the shard was replaced. {RESTORE}"
     else:
-        yield from _compare_checksum(store, shard, scanner.crc)
-
-
-def _compare_checksum(store: Store, shard: Shard, crc: int) -> Iterator[str]:
-    if shard.checksum not in (None, found := f"crc32:{crc:08x}"):
-        yield f"{store.locate(shard.path)}: its checksum is {found}, and the manifest says {shard.checksum}. {RESTORE}"
+        yield from compare_checksum(place, shard, scanner.crc)

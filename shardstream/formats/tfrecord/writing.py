@@ -19,15 +19,7 @@ from shardstream.formats.tfrecord.index import COMPRESSIONS, IndexBuilder
 from shardstream.formats.tfrecord.json_values import to_json
 from shardstream.formats.tfrecord.streams import WINDOW_BITS, scan_frames
 from shardstream.formats.tfrecord.text_index import index_lines
-from shardstream.native.codec import (
-    ENCODING_ROOM,
-    MAX_FEATURES,
-    MAX_RECORD_BYTES,
-    Field,
-    Kind,
-    Section,
-    get_codec,
-)
+from shardstream.native.codec import ENCODING_ROOM, MAX_FEATURES, MAX_RECORD_BYTES, Field, Kind, Section, get_codec
 from shardstream.native.kernels import crc32
 
 _SCRATCH_BYTES = 2**20  # small enough to stay in cache while it is encoded, checksummed and written

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardstream.building.sources.base import Place
+from shardstream.building.inference import Place
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.tables.cells import MARKS, matches, number_pattern, parse_time, stripped, thousands
 from shardstream.columns.arrays import without_nulls

@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import islice
 
 from shardstream.building.inference import MAX_COLUMNS
-from shardstream.building.sources.base import TO_END
 from shardstream.building.sources.options import SourceOptions
+from shardstream.building.sources.pieces import TO_END
 from shardstream.building.sources.streams import HEAD_BYTES, InputStream, not_utf8
 from shardstream.building.sources.tables.rows import LINE_END, Dialect, Row, TableLayout, split_rows
 from shardstream.errors import DataError

@@ -10,7 +10,9 @@ from functools import cached_property
 import numpy as np
 import pyarrow as pa
 
-from shardstream.building.sources.base import Cutter, OnError, Piece, Place, Planning, SourceBatch
+from shardstream.building.inference import Place
+from shardstream.building.sources.base import OnError, SourceBatch
+from shardstream.building.sources.pieces import Cutter, Piece, Planning
 from shardstream.building.sources.streams import InputStream, StreamReader
 from shardstream.building.sources.tables.cells import MAX_SEARCHED_CELLS, CellFormat, cell_fault, read_cells
 from shardstream.building.sources.tables.counts import CellCounts
