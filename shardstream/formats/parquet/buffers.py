@@ -25,7 +25,7 @@ from shardstream.columns.buffers import ByteSlices, Values
 from shardstream.columns.casting import cast
 from shardstream.columns.converting import check_values
 from shardstream.columns.schema import Column, is_string
-from shardstream.formats.parquet.layout import Blobs, Rows, is_wide
+from shardstream.formats.parquet.layout import Blobs, Rows, is_wide, item_bytes
 from shardstream.native.kernels import OFFSET_BITS, join_slices, scatter
 from shardstream.runtime.memory import Allocate
 
@@ -91,6 +91,8 @@ class DenseBuffer:
 def take_all(buffers: Mapping[str, ColumnBuffer], start: int, stop: int) -> dict[str, Any]:
     """Each buffer's `take`. Those in order are copied in one call: for each alone, the GIL would cost more."""
     ordered = {name: b.data for name, b in buffers.items() if isinstance(b, DenseBuffer) and b.in_order}
+    if not ordered:
+        return {name: buffer.take(start, stop) for name, buffer in buffers.items()}
     outs = {name: np.empty_like(data[start:stop]) for name, data in ordered.items()}
     slices = [
         (at << OFFSET_BITS | data[:start].nbytes, outs[name].nbytes) for at, (name, data) in enumerate(ordered.items())
@@ -124,17 +126,16 @@ class WideBuffer:
             self.room(at, at + len(array))[:] = dense_view(array, self._column)
 
     def seal(self) -> None:
-        firsts = sorted(self._pieces)
-        self._firsts = np.array(firsts, np.int64)
-        self._strides = np.array([self._pieces[first].stride for first in firsts], np.int64)
-        self._chunks = tuple(self._pieces[first].data for first in firsts)
+        firsts = np.array(sorted(self._pieces), np.int64)
+        self._chunks = tuple(self._pieces[first].data for first in firsts.tolist())
+        strides = np.array([self._pieces[first].stride for first in firsts.tolist()], np.int64)
+        pieces = firsts.searchsorted(self._order, side="right") - 1
+        self._slices = np.full((len(pieces), 2), math.prod(self._shape) * item_bytes(self._column.dtype), np.int64)
+        self._slices[:, 0] = pieces << OFFSET_BITS | (self._order - firsts[pieces]) * strides[pieces]
 
     def take(self, start: int, stop: int) -> np.ndarray:
-        rows = self._order[start:stop]
-        pieces = self._firsts.searchsorted(rows, side="right") - 1
-        out = np.empty((len(rows), *self._shape), self._column.numpy)
-        slices = np.full((len(rows), 2), out[:1].nbytes, np.int64)
-        slices[:, 0] = pieces << OFFSET_BITS | (rows - self._firsts[pieces]) * self._strides[pieces]
+        slices = self._slices[start:stop]
+        out = np.empty((len(slices), *self._shape), self._column.numpy)
         join_slices(self._chunks, slices, out.reshape(-1).view(np.uint8))
         return out
 
@@ -146,43 +147,40 @@ class SliceBuffer:
         self._column = column
         self._order = order
         self._pieces: dict[int, Any] = {}
-        self._firsts = np.zeros(0, np.int64)
-        self._spans = _array(allocate, (2, records), np.uint32)  # in each record's piece, which is under 2**31
-        self._nulls = np.zeros(records, bool)
+        # Each record's first item in its piece, which has under 2**31, and its number of items, or -1 for a null.
+        self._spans = _array(allocate, (records, 2), np.int32)
 
     def put(self, at: int, array: pa.Array) -> None:
+        spans = self._spans[at : at + len(array)]
         if isinstance(array, Blobs):
-            self._pieces[at], self._spans[:, at : at + len(array)] = array.data, (array.starts, array.ends)
+            self._pieces[at], spans[:, 0], spans[:, 1] = array.data, array.starts, array.lengths
             return
-        nulls = null_mask(array)
-        if nulls is not None:
-            self._nulls[at : at + len(array)] = nulls
         if self._column.shape:
-            items = flatten(without_nulls(array), self._column)[0]
-            lengths = list_lengths(array).astype(np.int64)
-            ends = np.cumsum(lengths)
-            self._pieces[at], starts = items, ends - lengths
+            self._pieces[at] = flatten(without_nulls(array), self._column)[0]
+            offsets = np.append(0, list_lengths(array).cumsum())
         else:
-            data, offsets = byte_spans(array)
-            self._pieces[at], starts, ends = data, offsets[:-1], offsets[1:]
+            self._pieces[at], offsets = byte_spans(array)
             if not self._column.is_bytes:
                 check_values(array, self._column)
-        self._spans[0, at : at + len(array)] = starts
-        self._spans[1, at : at + len(array)] = ends
+        spans[:, 0], spans[:, 1] = offsets[:-1], np.diff(offsets)
+        if array.null_count:
+            spans[null_mask(array), 1] = -1
 
     def seal(self) -> None:
         self._firsts = np.array(sorted(self._pieces), np.int64)
         self._chunks = tuple(self._pieces[first] for first in self._firsts.tolist())
 
     def take(self, start: int, stop: int) -> Values:
-        rows, dtype = self._order[start:stop], np.dtype(self._column.numpy if self._column.shape else np.uint8)
-        starts, ends = self._spans[:, rows].astype(np.int64) * dtype.itemsize
-        places, nulls = (self._firsts.searchsorted(rows, side="right") - 1) << OFFSET_BITS | starts, self._nulls[rows]
-        slices = ByteSlices(self._chunks, np.stack([places, np.where(nulls, -1, ends - starts)], axis=1))
-        if not self._column.shape:
-            return slices if self._column.is_bytes else slices.to_arrow().view(pa.large_string())
-        data, lengths = slices.joined()
-        return make_lists(lengths // dtype.itemsize, pa.array(data.view(dtype)), nulls, large=True)
+        rows, dtype = self._order[start:stop], self._column.numpy
+        slices = _gather(self._spans, rows).astype(np.int64)
+        if dtype is not None:
+            slices *= dtype.itemsize
+        slices[:, 0] |= (self._firsts.searchsorted(rows, side="right") - 1) << OFFSET_BITS
+        values = ByteSlices(self._chunks, slices)
+        if dtype is None:
+            return values if self._column.is_bytes else values.to_arrow().view(pa.large_string())
+        data, lengths = values.joined()
+        return make_lists(lengths // dtype.itemsize, pa.array(data.view(dtype)), slices[:, 1] < 0, large=True)
 
 
 class ArrowBuffer:

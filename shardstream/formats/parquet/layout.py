@@ -76,7 +76,7 @@ class Blobs:
 
     data: memoryview
     starts: list[int]
-    ends: list[int]
+    lengths: list[int]
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -109,12 +109,12 @@ def blobs_in_place(chunk: pa.Buffer, rows: int) -> Blobs | None:
     if header.get(3) != len(data) - at or header.get(5, {}).get(1) != rows:  # the page's bytes, and its values
         return None
     at += 4 + int.from_bytes(data[at : at + 4], "little")  # past the definition levels
-    starts, ends = [], []
+    starts, lengths = [], []
     for _ in range(rows):
         starts.append(at + 4)
-        at += 4 + int.from_bytes(data[at : at + 4], "little")
-        ends.append(at)
-    return Blobs(data, starts, ends) if at == len(data) else None  # a null has no length, so the steps run over
+        lengths.append(int.from_bytes(data[at : at + 4], "little"))
+        at += 4 + lengths[-1]
+    return Blobs(data, starts, lengths) if at == len(data) else None  # a null has no length, so the steps run over
 
 
 def can_copy_plain(stored: Column, wanted: Column) -> bool:
