@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -61,9 +62,20 @@ def struct_fields(structs: pa.Array) -> dict[str, pa.Array]:
 
 
 def map_entries(maps: pa.Array) -> pa.Array:
-    """Maps as lists of (key, value) structs."""
-    entry = pa.struct([maps.type.key_field, maps.type.item_field])
-    return maps.view(pa.list_(pa.field("entries", entry, nullable=False)))
+    """Maps as lists of (key, value) structs. `view` would give children of the null type the wrong length."""
+    lists = pa.list_(maps.type.field(0))
+    return pa.Array.from_buffers(lists, len(maps), maps.buffers()[:2], offset=maps.offset, children=[maps.values])
+
+
+def leaves(array: pa.Array, path: str = "") -> Iterator[tuple[str, pa.Array]]:
+    """The values inside any lists, maps and structs, each with the path of struct fields that leads to it."""
+    if pa.types.is_struct(array.type):
+        for name, child in struct_fields(array).items():
+            yield from leaves(child, f"{path}.{name}")
+    elif is_list(array.type) or pa.types.is_map(array.type):
+        yield from leaves((array if is_list(array.type) else map_entries(array)).flatten(), path)
+    else:
+        yield path, array
 
 
 def make_maps(lengths: Any, keys: pa.Array, items: pa.Array, nulls: np.ndarray | None = None) -> pa.Array:

@@ -16,6 +16,7 @@ from shardstream.columns.arrays import (
     check_shapes,
     dense_view,
     flatten,
+    leaves,
     make_arrays,
     make_bytes,
     measure,
@@ -58,7 +59,8 @@ def check_values(array: pa.Array, column: Column) -> None:
     if any(size is not None for size in column.shape):
         check_shapes(measure(without_nulls(array), column)[1], column)
     try:
-        array.validate(full=True)
+        for _, values in leaves(array):
+            values.validate(full=values.type in (pa.string(), pa.large_string()))
     except pa.ArrowInvalid as error:
         raise SchemaError(
             f"column {column.name!r} holds text that is not UTF-8, and can only be read as bytes"

@@ -15,10 +15,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.inference.arrays import EXACT_IN_FLOAT, infer_column, integer_leaves, integer_range, plain
+from shardstream.building.inference.arrays import EXACT_IN_FLOAT, infer_column, integer_range, plain
 from shardstream.building.inference.declared import OTHERS, check_name, enforce, parse_schema
 from shardstream.building.inference.summary import TypeSummary, join
 from shardstream.building.inference.values import to_arrow
+from shardstream.columns.arrays import leaves
 from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError, brief
 from shardstream.columns.schema import Column, Schema, arrow_schema
@@ -172,8 +173,8 @@ def _arrow_columns(batch: pa.RecordBatch) -> _Columns:
 def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> TypeSummary:
     negative, large = set(), set()
     for name, array in arrays.items():
-        for path, integers in integer_leaves(array):
-            if pa.types.is_unsigned_integer(integers.type) and integers.type.bit_width < 64:
+        for path, integers in leaves(array):
+            if not (pa.types.is_signed_integer(integers.type) or pa.types.is_uint64(integers.type)):
                 continue
             low, high = integer_range(integers)
             if low < 0:

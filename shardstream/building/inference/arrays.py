@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardstream.columns.arrays import list_lengths, map_entries
+from shardstream.columns.arrays import list_lengths
 from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError
 from shardstream.columns.schema import Column, is_list, plain_type
@@ -60,19 +58,6 @@ def infer_column(name: str, array: pa.Array) -> Column:
         if items.null_count:
             return nested
     return nested if types.is_nested(items.type) else Column(name, items.type, tuple(shape), nullable)
-
-
-def integer_leaves(array: pa.Array, path: str = "") -> Iterator[tuple[str, pa.Array]]:
-    """The integers inside a plain array, each with the path of struct fields that leads to it."""
-    if types.is_integer(array.type):
-        yield path, array
-    elif types.is_map(array.type):
-        yield from integer_leaves(map_entries(array), path)
-    elif is_list(array.type):
-        yield from integer_leaves(array.flatten(), path)
-    elif types.is_struct(array.type):
-        for field, child in zip(array.type, array.flatten(), strict=True):
-            yield from integer_leaves(child, f"{path}.{field.name}")
 
 
 def integer_range(integers: pa.Array) -> tuple[int, int]:
