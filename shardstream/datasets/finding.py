@@ -19,7 +19,6 @@ from shardstream.datasets.classifying import (
     UNKNOWN,
     is_named_like_a_shard,
     kind_among_shards,
-    kind_by_name,
 )
 from shardstream.errors import DamagedError, DataError, UsageError
 from shardstream.formats.traits import FORMATS, SHARD_FORMATS
@@ -150,9 +149,10 @@ def _one_format(place: str, entries: Sequence[Entry], kinds: Sequence[str]) -> s
         raise DataError(f"{place} holds both {both} files. Pick one format with a glob, or read both with Mix.")
     if found:
         return found[0]
-    named = SHARD_FORMATS.get(kind_by_name(first.get(EMPTY, "")))
-    if named and not named.columnar and UNKNOWN not in first:  # shards with no records
-        return named.name
+    empty = "" if UNKNOWN in first else first.get(EMPTY, "").lower()
+    for traits in SHARD_FORMATS.values():
+        if not traits.columnar and any(f".{suffix}" in empty for suffix in traits.suffixes):  # shards with no records
+            return traits.name
     suspect = first.get(UNKNOWN) or first.get(EMPTY)
     if suspect and is_named_like_a_shard(suspect):
         raise DamagedError(

@@ -46,3 +46,16 @@ def test_any_other_file_stops_both(folder):
     for use in (read, lambda source: shardstream.build(source, folder.parent / "out")):
         with pytest.raises(DataError, match=r"sound\.wav"):
             use(folder)
+
+
+@pytest.mark.parametrize("name", ["train.jsonl", "train.csv"])
+def test_a_build_does_not_take_a_file_that_outweighs_the_shards_for_a_sidecar(folder, name):
+    (folder / name).write_text('{"n": 99}\n' * 5000)
+    with pytest.raises(DataError, match="more than one kind of input"):
+        shardstream.build(folder, folder.parent / "out")
+
+
+@pytest.mark.parametrize("name", ["a.tfrecord", "a.tfrecord.0", "a.TFR-1"])
+def test_a_lone_empty_file_with_a_tfrecord_name_has_no_records(tmp_path, name):
+    (tmp_path / name).touch()
+    assert len(shardstream.ShardedDataset(tmp_path)) == 0

@@ -22,7 +22,8 @@ from shardstream.formats.traits import SHARD_FORMATS, TFRECORD
 from shardstream.storage import Entry, Store
 
 _FAMILIES = {"tsv": "csv", "json": "jsonl", "tfrecord-bytes": "tfrecord"}  # kinds that can be read together
-_MORE_SIDECARS_THAN_SHARDS = 8  # past this they may be the data, as images beside a table of their labels are
+# Sidecars that outnumber or outweigh the shards by more than this may be the data, as images beside their labels are.
+_EXTRA_SIDECARS, _EXTRA_SIDECAR_BYTES = 8, 4096
 _UNSUPPORTED = {
     "xlsx xlsm xls ods numbers": "a spreadsheet. Save the sheet as CSV UTF-8, and build from that",
     "zip 7z rar": "an archive. Unpack it, and build from the folder",
@@ -53,10 +54,13 @@ def _beside_shards(store: Store, entries: Sequence[Entry], kinds: list[str]) -> 
     """Among shards, a file is left out if opening the same folder in place would leave it out."""
     others = [at for at, entry in enumerate(entries) if kinds[at] != SIDECAR and may_lie_beside_shards(entry.path)]
     shards = sum(kind in SHARD_FORMATS for kind in kinds)
-    if not shards or len(others) > shards + _MORE_SIDECARS_THAN_SHARDS:
+    if not shards or len(others) > shards + _EXTRA_SIDECARS:
         return kinds
     found = dict(zip(others, store.map(lambda at: kind_among_shards(store, entries[at]), others), strict=True))
-    return [found.get(at, kind) for at, kind in enumerate(kinds)]
+    settled = [found.get(at, kind) for at, kind in enumerate(kinds)]
+    kept = sum(entry.size for entry, kind in zip(entries, settled, strict=True) if kind in SHARD_FORMATS)
+    left_out = sum(entries[at].size for at in others if settled[at] == SIDECAR)
+    return kinds if left_out > kept + _EXTRA_SIDECAR_BYTES else settled
 
 
 def choose(store: Store, entries: Sequence[Entry], options: SourceOptions) -> tuple[str, Sequence[Entry], list[str]]:
