@@ -6,6 +6,7 @@ objects. So the manifest stays small however many objects there are. A shard's o
 
 from __future__ import annotations
 
+import importlib
 import json
 import struct
 import zlib
@@ -171,6 +172,13 @@ class FilesWindow:
 
 
 reader = FilesReader
+
+
+def __getattr__(name: str) -> type:
+    """Pickles made by release 0.1.0 look for `Files` here."""
+    if name != "Files":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module("shardstream").Files
 
 
 def column_advice(schema: Schema) -> list[tuple[str, str]]:

@@ -15,7 +15,7 @@ from functools import cache
 from typing import Any, TypeVar
 
 from shardstream.errors import WorkerError
-from shardstream.runtime.collector import CollectorWatch
+from shardstream.runtime import collector
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,7 +43,7 @@ class Scope:
         self._threads: list[threading.Thread] = []
         self._wakers: list[Callable[[], object]] = []
         self._releasers: list[Callable[[], object]] = []
-        self._collector = CollectorWatch()
+        collector.watch(self)
         _open_scopes.add(self)
         _close_at_exit()
 
@@ -86,12 +86,12 @@ class Scope:
             first, self.closed = not self.closed, True
             self._closer = self._closer or here
         if not first:
-            if not self._collector.is_running_here() and here not in (self._closer, *self._threads):
+            if not collector.is_running_here() and here not in (self._closer, *self._threads):
                 self._released.wait(2 * _JOIN_SECONDS)
             return
         while self._wakers:
             self._wakers.pop()()
-        if self._collector.is_running_here():
+        if collector.is_running_here():
             self._closer = threading.Thread(target=self._release, name="shardstream", daemon=True)
             self._closer.start()
         else:
@@ -108,7 +108,7 @@ class Scope:
         finally:
             _open_scopes.discard(self)
             self._released.set()
-            self._collector.close()
+            collector.unwatch(self)
 
     def result(self, future: Future[T]) -> T:
         try:

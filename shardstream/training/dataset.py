@@ -114,6 +114,13 @@ class ShardedIterableDataset(IterableDataset[Any]):
         """Make the next pass start where the checkpoint was taken, on any number of ranks and workers."""
         self._tracker.load(state)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Subclasses extend these two, and may change the dict that they get."""
+        return dict(self.__dict__)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+
     def __copy__(self) -> ShardedIterableDataset:
         """A copy has an epoch and a position of its own."""
         twin = object.__new__(type(self))

@@ -40,8 +40,11 @@ class Message(NamedTuple):
         return pickle.loads(self.pickled, buffers=[a if a.flags.writeable else a.copy() for a in self.arrays])
 
 
-def pack(content: Any, pickler: type = pickle.Pickler, reducer: Reducer | None = None) -> Message:
-    """The message shares the memory of the arrays and tensors in `content`."""
+def pack(content: Any, pickler: type = pickle.Pickler, reducer: Reducer | None = None, *, bare: bool = True) -> Message:
+    """The message shares the memory of the arrays in `content`.
+
+    With `bare`, tensors go as arrays too. That saves two copies, but drops their attributes and fixes their size.
+    """
     file, arrays = io.BytesIO(), []
 
     def stays_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -51,7 +54,7 @@ def pack(content: Any, pickler: type = pickle.Pickler, reducer: Reducer | None =
         return view.nbytes < _SMALL_BYTES
 
     writer = _with_tensors(pickler)(file, 5, buffer_callback=stays_inside)
-    writer.reducer = reducer
+    writer.reducer, writer.bare = reducer, bare
     writer.dump(content)
     return Message(file.getvalue(), arrays)
 
@@ -66,7 +69,7 @@ def _with_tensors(pickler: Any) -> Any:
 
         def reduce(self, obj: Any) -> Any:
             torch: Any = sys.modules.get("torch")  # whoever has a tensor has imported it
-            if type(obj) is getattr(torch, "Tensor", None):
+            if self.bare and type(obj) is getattr(torch, "Tensor", None):
                 try:
                     return torch.from_numpy, (obj.numpy(),)
                 except (TypeError, RuntimeError):  # NumPy has no such type or layout

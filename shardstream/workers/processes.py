@@ -1,7 +1,7 @@
 """Worker processes on this machine, for loaders and for builds: starting one, talking to it, and stopping it.
 
 Each has a socket of its own and shares nothing else, so it can be killed at any moment and leaves nothing behind. A
-worker ends when the other end of its socket closes, which also happens when its parent is killed.
+worker ends when the other end of its socket closes, or when its parent is gone.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
 
@@ -121,11 +122,13 @@ def listen(channel: Channel, grace_seconds: float = 0) -> queue.Queue[Message]:
     With `grace_seconds`, its main thread first gets a KeyboardInterrupt, and that long to clean up.
     """
     inbox: queue.Queue[Message] = queue.Queue(2)
+    parent = os.getppid()
 
     def receive() -> None:
         with suppress(EOFError, OSError):
-            while True:
-                inbox.put(channel.receive())
+            while os.getppid() == parent:  # a child that C code forked from the parent keeps the socket open
+                if wait([channel.socket], timeout=1):
+                    inbox.put(channel.receive())
         if grace_seconds:
             signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
             time.sleep(grace_seconds)

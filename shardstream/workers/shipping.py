@@ -32,10 +32,12 @@ class Shipment(NamedTuple):
         return content, reduce
 
 
-def ship(content: Any, pickler: type, sources: Mapping[str, modules.ModuleSource] | None) -> Shipment:
+def ship(
+    content: Any, pickler: type, sources: Mapping[str, modules.ModuleSource] | None, *, bare: bool = False
+) -> Shipment:
     """`pickler` is cloudpickle's. The user's modules that the pickle needs go along, as do `sources`.
 
-    With None for `sources` no module does, which is for workers that see the same files as this process.
+    With None for `sources` no module does, which is for workers that see the same files. `bare` is as in `pack`.
     """
     names: set[str] = set()
     classes: list[tuple[int, type]] = []  # those that no other process could import
@@ -55,7 +57,7 @@ def ship(content: Any, pickler: type, sources: Mapping[str, modules.ModuleSource
             classes.append((id(obj), obj))
         return reduced
 
-    message = pack((content, classes), pickler, survey)  # the list is full by the time the pickler comes to it
+    message = pack((content, classes), pickler, survey, bare=bare)  # the list is full when the pickler comes to it
     return Shipment({} if sources is None else {**modules.gather(names), **sources}, message)
 
 

@@ -2,6 +2,9 @@
 
 import subprocess
 import sys
+import time
+
+import psutil
 
 from tests.support.datasets import numbered
 
@@ -38,6 +41,9 @@ assert gc.callbacks != callbacks and hooks
 assert not frozen_in_a_fork(), "during a pass"
 del batches
 assert gc.callbacks == callbacks and not frozen_in_a_fork(), "after a pass that was left"
+several = [ShardedDataset(sys.argv[1]) for _ in range(5)]
+assert [each[0]["n"] for each in several] == [0] * 5 and len(gc.callbacks) == len(callbacks) + 3, "shared by all"
+del several
 assert len(list(StreamLoader(data))) == 10 and ShardedDataset(sys.argv[1])[3]["n"] == 3
 build(sys.argv[1], sys.argv[1] + "-copy", workers=2)
 assert gc.callbacks == callbacks and not frozen_in_a_fork() and gc.isenabled(), "at the end"
@@ -59,6 +65,18 @@ with Scope() as scope:
 assert list(map(len, found)) == [8, 8, 4] and sorted(sum(found, [])) == list(range(20))
 """
 
+ORPHANS = """
+import ctypes, multiprocessing, os, sys
+from shardstream import ShardedIterableDataset, StreamLoader
+
+loader = StreamLoader(ShardedIterableDataset(sys.argv[1]), num_workers=2, persistent_workers=True)
+list(loader)
+print(*(child.pid for child in multiprocessing.active_children()), flush=True)
+if not ctypes.PyDLL(None).fork():  # runs no fork hook, so this child keeps the workers' sockets open
+    sys.stdin.read()
+os._exit(0)
+"""
+
 
 def run(script, folder):
     done = subprocess.run([sys.executable, "-c", script, numbered(folder, [20])], capture_output=True, text=True)
@@ -71,3 +89,14 @@ def test_hooks_and_frozen_forks_last_only_as_long_as_our_own_work(tmp_path):
 
 def test_the_read_path_gives_batches_without_torch(tmp_path):
     run(NO_TORCH, tmp_path)
+
+
+def test_workers_end_with_their_trainer_although_another_process_holds_its_sockets(tmp_path):
+    command = [sys.executable, "-c", ORPHANS, numbered(tmp_path, [20])]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as trainer:
+        workers = set(map(int, trainer.stdout.readline().split()))
+        assert len(workers) == 2
+        deadline = time.monotonic() + 20
+        while any(p.pid in workers and p.info["status"] != "zombie" for p in psutil.process_iter(["status"])):
+            assert time.monotonic() < deadline
+            time.sleep(0.1)

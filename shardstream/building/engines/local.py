@@ -97,8 +97,8 @@ class Processes:
             warnings.simplefilter("ignore", DeprecationWarning)  # about Arrow's threads, which are made to be forked
             return Worker.from_context(multiprocessing.get_context("fork"), _serve_forked, name="shardstream-build")
 
-    def _died(self, task: Task, code: int) -> BuildError:
-        if code == -signal.SIGKILL:
+    def _died(self, task: Task, code: int | None) -> BuildError:
+        if code is None or code == -signal.SIGKILL:
             cause = "was killed, which usually means that memory ran out. Use fewer --workers or a larger machine"
         else:
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"

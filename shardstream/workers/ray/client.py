@@ -25,7 +25,7 @@ class PoolClient:
 
     def __init__(self, work: Work, settings: RemoteSettings, ranks: int) -> None:
         try:
-            shipment = ship(work, CloudPickler, {})
+            shipment = ship(work, CloudPickler, {}, bare=True)
         except ShardstreamError:
             raise
         except Exception as error:

@@ -21,7 +21,7 @@ from typing import Any
 import ray
 
 from shardstream.errors import UsageError, WorkerError
-from shardstream.runtime.collector import CollectorWatch
+from shardstream.runtime import collector
 from shardstream.workers.ray.actors import Actor, actor_class
 from shardstream.workers.ray.cluster import connect, current_session
 from shardstream.workers.ray.scheduler import Scheduler
@@ -44,7 +44,7 @@ class ActorPool:
         self._pid = os.getpid()
         self._users: set[Scheduler] = set()
         self._stopping = False
-        self._collector = CollectorWatch()
+        collector.watch(self)
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._connected: Future[None] = Future()
         self._beat = time.monotonic()
@@ -114,7 +114,7 @@ class ActorPool:
     def _stop(self) -> None:
         self._stopping = True
         self.post(lambda: None)
-        if self._collector.is_running_here() or self._thread is threading.current_thread():
+        if collector.is_running_here() or self._thread is threading.current_thread():
             return  # the thread ends by itself, and the next pool or the exit waits for it
         atexit.unregister(self._stop)
         if self._thread.is_alive():
@@ -134,7 +134,7 @@ class ActorPool:
             self.ended.set_result(None)
         finally:
             self._actors, self._schedulers, self._inbox = [], [], queue.SimpleQueue()
-            self._collector.close()
+            collector.unwatch(self)
 
     def _serve(self) -> None:
         cls, session = actor_class(), current_session()
