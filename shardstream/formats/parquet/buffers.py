@@ -93,11 +93,11 @@ def take_all(buffers: Mapping[str, ColumnBuffer], start: int, stop: int) -> dict
     ordered = {name: b.data for name, b in buffers.items() if isinstance(b, DenseBuffer) and b.in_order}
     if not ordered:
         return {name: buffer.take(start, stop) for name, buffer in buffers.items()}
-    outs = {name: np.empty_like(data[start:stop]) for name, data in ordered.items()}
-    slices = [
-        (at << OFFSET_BITS | data[:start].nbytes, outs[name].nbytes) for at, (name, data) in enumerate(ordered.items())
-    ]
-    scatter(tuple(ordered.values()), np.array(slices, np.int64), [*outs.values()])
+    parts = tuple(data[start:stop] for data in ordered.values())
+    outs = dict(zip(ordered, map(np.empty_like, parts), strict=True))
+    slices = np.empty((len(parts), 2), np.int64)
+    slices[:, 0], slices[:, 1] = np.arange(len(parts)) << OFFSET_BITS, [part.nbytes for part in parts]
+    scatter(parts, slices, [*outs.values()])
     return {name: outs[name] if name in outs else buffer.take(start, stop) for name, buffer in buffers.items()}
 
 

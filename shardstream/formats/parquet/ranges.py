@@ -72,9 +72,10 @@ class HeldFile(_RangeFile):
 
     def copy(self, starts: list[int], outs: list[np.ndarray]) -> None:
         """Fill each of `outs` from its start in the file."""
-        held, wanted = np.array(self._starts, np.int64), np.array(starts, np.int64)
-        numbers = held.searchsorted(wanted, side="right") - 1
-        slices = np.stack([numbers << OFFSET_BITS | wanted - held[numbers], [out.nbytes for out in outs]], axis=1)
+        slices = np.empty((len(outs), 2), np.int64)
+        slices[:, 0], slices[:, 1] = starts, [out.nbytes for out in outs]
+        numbers = np.searchsorted(self._starts, slices[:, 0], side="right") - 1 if len(self._starts) > 1 else 0
+        slices[:, 0] += (numbers << OFFSET_BITS) - np.array(self._starts)[numbers]
         scatter(self._views, slices, outs)
 
     def slice(self, start: int, end: int) -> pa.Buffer:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Generator, Sequence
 from itertools import accumulate
 from threading import Lock
-from typing import cast
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from shardstream.columns.schema import Schema
 from shardstream.formats import Block, Map, fetched_together
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.parquet.buffers import DenseBuffer, make_buffer, take_all
+from shardstream.formats.parquet.buffers import make_buffer, take_all
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.shard import Arrays, OpenShard
 from shardstream.runtime.memory import Allocate, from_heap
@@ -120,9 +120,8 @@ class ParquetWindow:
         groups = shard.groups(block.start, block.stop)
         if (shard.starts[groups[0]], shard.starts[groups[-1] + 1]) != (block.start, block.stop):
             raise IndexError(f"{block} is neither whole row groups nor streamed")
-        arrays = shard.read(
-            groups, lambda name: cast(DenseBuffer, self._buffers[name]).room(first, last), self._allocate
-        )
+        dense: dict[str, Any] = self._buffers  # only those are asked for
+        arrays = shard.read(groups, lambda name: dense[name].room(first, last), self._allocate)
         with shard.naming(groups):
             self._put(first, arrays)
 

@@ -247,7 +247,7 @@ class OpenShard:
                     left.append(Rows(held.view(end - size, end)[0 if width else 4 :], size // rows, rows))
                 elif width:
                     starts.append(end - size)
-                    outs.append(whole[at : at + rows])
+                    outs.append(whole if len(counts) == 1 else whole[at : at + rows])
                 else:
                     copy_plain(held.view(end - size, end), column, whole[at : at + rows])
                 at += rows

@@ -27,6 +27,7 @@ from shardstream.native.codec import MAX_RECORD_BYTES, Kind, Ragged, Section, Sl
 MAX_EMPTY_LISTS = 2**20  # in one array; they take no room in a record, so their number needs a limit of its own
 
 _INT64 = np.iinfo(np.int64)
+_ONE = np.int64(1).tobytes()  # the count of a record that has one value
 
 
 class ColumnReader:
@@ -92,11 +93,13 @@ class ColumnReader:
 
     def finish(self, result: Ragged, shape: Ragged | None) -> Values:
         counts, steps, values = np.frombuffer(result[0], np.int64), np.frombuffer(result[1], np.int64), result[2]
+        if self._kind == Kind.BYTES:
+            values = ByteSlices(values[0], np.frombuffer(values[1], np.int64).reshape(-1, 2))
+        if self._single and not self._json and self._section != Section.SEQUENCE and result[0] == _ONE * len(counts):
+            return values
         absent = counts < 0
         if not self.wanted.nullable and absent.any():
             raise self.mismatch("no value")
-        if self._kind == Kind.BYTES:
-            values = ByteSlices(values[0], np.frombuffer(values[1], np.int64).reshape(-1, 2))
         if self._section == Section.SEQUENCE:
             return self._delivered(self._sequences(self._items(values), counts, steps))
         if self._json or self._single:
