@@ -4,6 +4,7 @@ import os
 import signal
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -77,7 +78,10 @@ class RayCluster:
 @contextmanager
 def running_cluster(home: Path, **options):
     """Two nodes with a CPU each."""
-    with pytest.MonkeyPatch.context() as patch:
+    # Ray sends a submitted job to the newest cluster in its temporary folder, so each cluster has its own. That cannot
+    # lie in `home`, as the paths of its sockets would be too long.
+    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        patch.setenv("RAY_TMPDIR", temporary)
         for name, value in loopback_environment(home).items():
             patch.setenv(name, value)
         pytest.importorskip("ray")

@@ -41,7 +41,7 @@ class SignedReads:
 
     def __init__(self, s3: Any, get_object: Callable[[Location], Awaitable[dict[str, Any]]]) -> None:
         self._get_object = get_object
-        # botocore has no public way to send a signed request again. Without this session, each read is signed afresh.
+        # botocore has no public way to send a signed request again. Without this, each read is signed afresh.
         session = getattr(getattr(s3, "_endpoint", None), "http_session", None)
         self._session: Any = session if isinstance(session, AIOHTTPSession) else None
         self._signed: dict[tuple[str, str], _SignedGet] = {}  # oldest first
