@@ -22,6 +22,7 @@ from tests.remote.samples import (
     listening,
     plain,
     wait_gone,
+    wait_until,
 )
 from tests.support.datasets import numbered
 
@@ -59,15 +60,20 @@ def test_a_stream_outlives_a_frozen_worker(remote, tmp_path):
     wait_gone([int((tmp_path / "frozen").read_text())])
 
 
-def test_retries_are_bounded(remote, tmp_path):
+def test_retries_are_bounded(remote, tmp_path, tmp_path_factory):
+    delivered = tmp_path_factory.mktemp("marks") / "delivered"
+
     def fatal(index):
         if index == 2:
+            # A death is blamed on the worker's oldest unanswered batch, so the earlier replies must be in first.
+            wait_until(delivered.exists, "the earlier batches")
             (tmp_path / str(os.getpid())).touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return index
 
     batches = iter(remote(Calls(3, fatal), max_retries=1))
     assert [int(next(batches)) for _ in range(2)] == [0, 1]
+    delivered.touch()
     with pytest.raises(WorkerError, match=r"batch 2 failed in 2 tries.* died"):
         next(batches)
     assert len(list(tmp_path.iterdir())) == 2
