@@ -14,6 +14,7 @@ PEERS = {
     "peers": ["tensorflow-cpu datasets webdataset tfrecord ray[data] fsspec[http]"],
     # litdata asks for torchvision, which these workloads do not use, and which would replace torch.
     "litdata": ["boto3 filelock lightning-utilities obstore requests tifffile tqdm", "--no-deps litdata"],
+    "dali": ["nvidia-dali-cuda120"],  # only its CPU pipeline is run
 }
 
 

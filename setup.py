@@ -15,6 +15,7 @@ setup(
             depends=sorted(glob(f"{SOURCES}/*.h")),
             define_macros=[("Py_LIMITED_API", "0x030A0000")],
             extra_compile_args=[] if os.name == "nt" else ["-O3", "-fvisibility=hidden"],
+            libraries=[] if os.name == "nt" else ["m"],
             py_limited_api=True,
             optional=True,
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from benchmarks.contender import Job, started
+from benchmarks.model_workloads import TOLERANCES
 from benchmarks.workloads import WORKLOADS, Data
 from tests.support.servers import server_process
 
@@ -25,7 +27,7 @@ Sides = tuple[Job, list[Peer]]
 
 
 class Comparisons:
-    """`pythons` names the interpreters that have the peers: "peers" and "litdata"."""
+    """`pythons` names the interpreters that have the peers: "peers", "litdata" and "dali"."""
 
     def __init__(self, data: Data, pythons: Mapping[str, str], rounds: int) -> None:
         self._data, self._pythons, self._rounds = data, pythons, rounds
@@ -33,6 +35,11 @@ class Comparisons:
 
     def rows(self) -> Iterator[tuple[str, Callable[[], dict[str, Any]]]]:
         makers: dict[str, Callable[[], Sides]] = {
+            "clicks, as DuckDB writes them": lambda: self._clicks("duckdb"),
+            "clicks, as pyarrow writes them": lambda: self._clicks("pyarrow"),
+            "clicks, TFRecord": self._click_records,
+            "photos, TFRecord": lambda: self._photos("tfrecord"),
+            "photos, Parquet": lambda: self._photos("parquet"),
             "read TFRecord, tabular": lambda: self._tfrecord("tabular", 6),
             "read TFRecord, tokens": lambda: self._tfrecord("tokens", 4),
             "read TFRecord, blobs": lambda: self._tfrecord("blobs", None),
@@ -62,6 +69,11 @@ class Comparisons:
             epochs = [[run() for run in runners] for _ in range(1 + self._rounds)]
         figures = {side.name: _summary([each[at] for each in epochs]) for at, side in enumerate(sides)}
         assert all(each[0]["records"] == WORKLOADS[ours.workload].records for each in epochs)
+        for side, first in zip(sides, epochs[0], strict=True):
+            for name, total in epochs[0][0]["totals"].items():
+                # DALI's shuffle runs on across epochs, so a third of one may be records of the next.
+                tolerance = 0.05 if side.job.function.endswith("dali_photos") else TOLERANCES[name]
+                assert math.isclose(first["totals"][name], total, rel_tol=tolerance), (side.name, name)
         for peer in peers:
             ratio = figures["shardstream"]["rate"] / figures[peer.name]["rate"]
             figures[peer.name] |= {"ratio": round(ratio, 2), "target": peer.target}
@@ -70,8 +82,30 @@ class Comparisons:
     def _peer(
         self, name: str, function: str, workload: str, path: Any, target: float | None = None, **more: Any
     ) -> Peer:
-        python = self._pythons["litdata" if name == "litdata" else "peers"]
-        return Peer(name, Job(f"peers:{function}", workload, str(path), python=python, **more), target)
+        python = self._pythons.get(name.lower(), self._pythons["peers"])
+        module = "model_peers" if workload in ("clicks", "photos") else "peers"
+        return Peer(name, Job(f"{module}:{function}", workload, str(path), python=python, **more), target)
+
+    def _clicks(self, writer: str) -> Sides:
+        path = self._data.foreign("clicks", writer)
+        peers = [
+            self._peer("pyarrow by hand", "pyarrow_clicks", "clicks", path, 0.8),
+            self._peer("HF datasets", "hf_clicks", "clicks", path, 1.5, settings={"shuffle": True}),
+            self._peer("HF datasets, unshuffled", "hf_clicks", "clicks", path, 1.5, settings={"shuffle": False}),
+        ]
+        return Job("ours:stream_loader", "clicks", str(path)), peers
+
+    def _click_records(self) -> Sides:
+        path = self._for_tfrecord_peers("clicks")
+        return Job("ours:stream_loader", "clicks", str(path)), [self._peer("tf.data", "tf_clicks", "clicks", path, 5)]
+
+    def _photos(self, format: str) -> Sides:
+        records = self._data.built("photos", "tfrecord", shard_size="96MB", text_index=True)
+        peers = [
+            self._peer("DALI", "dali_photos", "photos", records, 1.25),
+            self._peer("tf.data", "tf_photos", "photos", records, 1.6),
+        ]
+        return Job("ours:stream_loader", "photos", str(self._data.built("photos", format))), peers
 
     def _for_tfrecord_peers(self, workload: str) -> Any:
         """Several files to interleave, and tokens as raw bytes, which they parse fastest."""

@@ -13,12 +13,15 @@ import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
+
+from benchmarks.model_workloads import totals
 
 Epoch = Callable[[], Iterable[Any]]
 
@@ -83,19 +86,24 @@ def _serve(job: Job) -> None:
         importlib.import_module(needed)
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     baseline, epoch = _memory("VmRSS"), None
-    for _ in sys.stdin:
+    for number, _ in enumerate(sys.stdin):
+        sums: Counter[str] = Counter()
         cpu, began, first, records = _cpu_seconds(), time.perf_counter(), 0.0, 0
         epoch = function(job) if epoch is None or job.reopen else epoch
         batches = iter(epoch())
         for batch in batches:
             first = first or time.perf_counter() - began
             records += _size(batch)
+            if job.workload in ("clicks", "photos") and not number:  # the first epoch gives no rate
+                sums.update(totals(batch))
             if isinstance(batch, int):  # a writer's count: deleting its output comes after the clock has stopped
                 break
         seconds = time.perf_counter() - began
         figures = {"records": records, "seconds": seconds, "cpu_seconds": _cpu_seconds() - cpu, "first_batch": first}
         del batches
-        print(json.dumps(figures | {"peak_bytes": _memory("VmHWM") - baseline}), file=answers, flush=True)
+        print(
+            json.dumps(figures | {"peak_bytes": _memory("VmHWM") - baseline, "totals": sums}), file=answers, flush=True
+        )
 
 
 if __name__ == "__main__":

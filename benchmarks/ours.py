@@ -5,8 +5,10 @@ from __future__ import annotations
 import tempfile
 from collections.abc import Iterator
 from itertools import count
+from typing import Any
 
 from benchmarks.contender import Epoch, Job, needs
+from benchmarks.model_workloads import BUCKETS, DENSE, DISTINCT, SIDE
 from benchmarks.workloads import WORKLOADS
 
 _READING = (
@@ -17,11 +19,22 @@ _READING = (
 )
 
 
+def _columns(workload: str) -> dict[str, Any] | None:
+    from shardstream import decode
+
+    hashed = dict.fromkeys(DISTINCT, decode.Hash(BUCKETS))
+    return {
+        "clicks": {"label": None, "dense": decode.Stack(DENSE, fill=0), **hashed, "ids": decode.Jagged()},
+        "photos": {"label": None, "image": decode.Image(SIDE, crop="random", flip=True)},
+    }.get(workload)
+
+
 @needs(*_READING, "pyarrow.compute", "pandas", "fsspec.implementations.http")
 def stream_loader(job: Job) -> Epoch:
     from shardstream import ShardedIterableDataset, StreamLoader
 
-    dataset = ShardedIterableDataset(job.path, batch_size=WORKLOADS[job.workload].batch_size, shuffle=True)
+    size = WORKLOADS[job.workload].batch_size
+    dataset = ShardedIterableDataset(job.path, batch_size=size, shuffle=True, columns=_columns(job.workload))
     return StreamLoader(dataset, **job.settings).__iter__
 
 

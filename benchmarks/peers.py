@@ -22,7 +22,7 @@ from benchmarks.contender import Epoch, Job, needs
 from benchmarks.workloads import FLOATS, INTEGERS, SEQUENCE, WORKLOADS, tables
 
 
-def _files(job: Job, suffix: str) -> list[str]:
+def files_of(job: Job, suffix: str) -> list[str]:
     return sorted(map(str, Path(job.path).glob(f"*.{suffix}")))
 
 
@@ -49,7 +49,7 @@ def _from_arrow(table: pa.Table) -> dict[str, Any]:
     return columns
 
 
-def _ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
+def ahead(function: Callable[[Any], Any], items: Iterable[Any], threads: int) -> Iterator[Any]:
     with ThreadPoolExecutor(threads) as pool:
         jobs = (pool.submit(function, item) for item in items)
         pending = deque(islice(jobs, 2 * threads))
@@ -74,7 +74,7 @@ def tf_data(job: Job) -> Epoch:
         parsed = tf.io.parse_example(records, features)
         return {"tokens": tf.io.decode_raw(parsed["tokens"], tf.int32)} if "tokens" in parsed else parsed
 
-    paths = _files(job, "tfrecord")
+    paths = files_of(job, "tfrecord")
     files = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths))
     records = files.interleave(lambda path: tf.data.TFRecordDataset(path, buffer_size=buffer), 4, 16, parallel)
     parsed = records.shuffle(shuffle).batch(size * together).map(parse, auto).prefetch(auto)
@@ -96,7 +96,7 @@ def tfrecord_package(job: Job) -> Epoch:
 
     transform = view if job.workload == "tokens" else None
     files = [
-        TFRecordDataset(path, None, shuffle_queue_size=1024, transform=transform) for path in _files(job, "tfrecord")
+        TFRecordDataset(path, None, shuffle_queue_size=1024, transform=transform) for path in files_of(job, "tfrecord")
     ]
     loader = DataLoader(ChainDataset(files), batch_size=WORKLOADS[job.workload].batch_size)
     return lambda: islice(loader, 30 if job.workload == "tabular" else None)  # a whole epoch of that takes minutes
@@ -109,7 +109,7 @@ def hf_datasets(job: Job) -> Epoch:
     datasets.config.SLEEP_TIME_ON_THREADS_SHUTDOWN = 0
     size, epochs = WORKLOADS[job.workload].batch_size, count()
     together, buffer = {"tabular": (16, 62_500), "tokens": (64, 8192), "blobs": (2, 1024)}[job.workload]
-    stream = datasets.load_dataset("parquet", data_files=_files(job, "parquet"), split="train", streaming=True)
+    stream = datasets.load_dataset("parquet", data_files=files_of(job, "parquet"), split="train", streaming=True)
     stream = stream.shuffle(seed=0, buffer_size=buffer).with_format("arrow")
 
     def epoch() -> Iterator[Any]:
@@ -122,7 +122,7 @@ def hf_datasets(job: Job) -> Epoch:
 
 def _by_hand(job: Job, paths: list[str], open_file: Callable[[str], Any], threads: int) -> Epoch:
     random = np.random.default_rng(0)
-    footers = dict(zip(paths, _ahead(lambda path: pq.read_metadata(open_file(path)), paths, threads), strict=True))
+    footers = dict(zip(paths, ahead(lambda path: pq.read_metadata(open_file(path)), paths, threads), strict=True))
     groups = [(path, number) for path in paths for number in range(footers[path].num_row_groups)]
 
     def read(group: tuple[str, int]) -> dict[str, Any]:
@@ -131,7 +131,7 @@ def _by_hand(job: Job, paths: list[str], open_file: Callable[[str], Any], thread
         return _from_arrow(table.take(np.random.default_rng(group[1]).permutation(len(table))))
 
     def epoch() -> Iterator[Any]:
-        for columns in _ahead(read, (groups[at] for at in random.permutation(len(groups))), threads):
+        for columns in ahead(read, (groups[at] for at in random.permutation(len(groups))), threads):
             yield from _split(columns, WORKLOADS[job.workload].batch_size)
 
     return epoch
@@ -139,7 +139,7 @@ def _by_hand(job: Job, paths: list[str], open_file: Callable[[str], Any], thread
 
 @needs("torch", "pyarrow.compute")
 def pyarrow_by_hand(job: Job) -> Epoch:
-    return _by_hand(job, _files(job, "parquet"), pa.memory_map, 2)
+    return _by_hand(job, files_of(job, "parquet"), pa.memory_map, 2)
 
 
 @needs("torch", "pyarrow.compute", "fsspec.implementations.http")
@@ -148,7 +148,7 @@ def pyarrow_over_http(job: Job) -> Epoch:
 
     web = fsspec.filesystem("http")
     paths = [f"{job.path}/{name}" for name in job.settings["files"]]
-    sizes = dict(zip(paths, _ahead(web.size, paths, 16), strict=True))
+    sizes = dict(zip(paths, ahead(web.size, paths, 16), strict=True))
     return _by_hand(job, paths, lambda path: web.open(path, size=sizes[path], cache_type="none"), 16)
 
 
@@ -272,7 +272,7 @@ def _write_with_tfrecord(path: str, out: str, groups: int) -> int:
 @needs()
 def tfrecord_writer(job: Job) -> Epoch:
     """Two processes, started and warmed beforehand. TensorFlow's writer is slow, so it is timed on an eighth."""
-    pool, paths = get_context("spawn").Pool(2), _files(job, "parquet")
+    pool, paths = get_context("spawn").Pool(2), files_of(job, "parquet")
     write, paths, groups = (
         (_write_with_tf, paths[:2], 1) if job.workload == "tabular" else (_write_with_tfrecord, paths, 16)
     )

@@ -24,7 +24,9 @@ QUIET_PEERS = {"TF_CPP_MIN_LOG_LEVEL": "3", "LITDATA_DISABLE_VERSION_CHECK": "1"
 
 def _benchmarks(given: argparse.Namespace) -> Iterator[tuple[str, Callable[[], Any]]]:
     data = Data(given.data.resolve())
-    yield from Comparisons(data, {"peers": given.peers, "litdata": given.litdata}, given.rounds).rows()
+    yield from Comparisons(
+        data, {name: getattr(given, name) for name in ("peers", "litdata", "dali")}, given.rounds
+    ).rows()
     for name in ("first_batch", "waiting", "fetched_bytes", "memory"):
         yield name.replace("_", " "), partial(_call, "loading", name, data, given)
     yield "planning", partial(_call, "planning", "main")
@@ -45,6 +47,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peers", default=sys.executable, help="a Python that has the peers")
     parser.add_argument("--litdata", default=sys.executable, help="a Python that has litdata")
+    parser.add_argument("--dali", default=sys.executable, help="a Python that has DALI")
     given = parser.parse_args()
     stay_on_loopback()
     os.environ.update(QUIET_PEERS)

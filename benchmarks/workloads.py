@@ -1,14 +1,18 @@
-"""The three seeded workloads, and the datasets made from them."""
+"""The seeded workloads, and the datasets made from them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+
+from benchmarks.model_workloads import click_tables, photo_tables
 
 FLOATS = [f"f{number}" for number in range(13)]
 INTEGERS = ["label", *(f"i{number}" for number in range(26))]
@@ -27,6 +31,8 @@ WORKLOADS = {
     "tabular": Workload(1_000_000, 1024, 62_500, 4),
     "tokens": Workload(100_000, 32, 4_000, 5),
     "blobs": Workload(8_000, 64, 125, 4),
+    "clicks": Workload(1_000_000, 8192, 62_500, 4),
+    "photos": Workload(3_072, 64, 128, 4),
 }
 
 
@@ -34,6 +40,9 @@ def tables(name: str, *, raw: bool = False) -> Iterator[pa.Table]:
     """The workload, a row group at a time."""
     random = np.random.default_rng(0)
     records, _, rows, _ = WORKLOADS[name]
+    if make := {"clicks": click_tables, "photos": photo_tables}.get(name):
+        yield from make(rows, records // rows)
+        return
     for _ in range(records // rows):
         if name == "tabular":
             columns: dict[str, Any] = {"label": random.integers(0, 2, rows)}
@@ -56,16 +65,27 @@ class Data:
 
     def plain(self, name: str, *, raw: bool = False) -> Path:
         """Parquet as the peers read it fastest: large row groups, no compression, no dictionaries."""
-        folder = self.folder / f"{name}-plain{'-raw' * raw}"
+        settings = {"compression": "none", "use_dictionary": False, "row_group_size": WORKLOADS[name].group_rows}
+        return self._written(name, f"plain{'-raw' * raw}", partial(pq.write_table, **settings), raw=raw)
+
+    def foreign(self, name: str, writer: str) -> Path:
+        """Parquet as "duckdb" or "pyarrow" writes it by default."""
+
+        def with_duckdb(table: pa.Table, path: Path) -> None:
+            import duckdb
+
+            duckdb.from_arrow(table).write_parquet(str(path))
+
+        return self._written(name, writer, with_duckdb if writer == "duckdb" else pq.write_table)
+
+    def _written(self, name: str, kind: str, write: Callable[[pa.Table, Path], None], *, raw: bool = False) -> Path:
+        folder = self.folder / f"{name}-{kind}"
         if not folder.exists():
             (scratch := folder.with_suffix(".partial")).mkdir(parents=True, exist_ok=True)
             workload, groups = WORKLOADS[name], tables(name, raw=raw)
             for number in range(workload.files):
-                table = pa.concat_tables(
-                    next(groups) for _ in range(workload.records // workload.group_rows // workload.files)
-                )
-                settings = {"compression": "none", "use_dictionary": False, "row_group_size": workload.group_rows}
-                pq.write_table(table, scratch / f"{number}.parquet", **settings)
+                own = islice(groups, workload.records // workload.group_rows // workload.files)
+                write(pa.concat_tables(own), scratch / f"{number}.parquet")
             scratch.rename(folder)
         return folder
 

@@ -22,6 +22,7 @@ from shardstream.errors import (
 )
 
 if TYPE_CHECKING:
+    from shardstream import decode
     from shardstream.building.api import build
     from shardstream.building.driver import BuildResult, Progress
     from shardstream.building.writer import ShardWriter
@@ -73,10 +74,13 @@ __all__ = [
     "UsageError",
     "WorkerError",
     "build",
+    "decode",
 ]
 
 
 def __getattr__(name: str) -> Any:
+    if name == "decode":
+        return importlib.import_module(f"{__name__}.{name}")
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
@@ -89,4 +93,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
+    return sorted({*globals(), *__all__})

@@ -3,6 +3,8 @@
 Every error takes its message as the only argument, so it survives the trip from a worker process or machine.
 """
 
+import re
+
 
 class ShardstreamError(Exception):
     """The base of every error that shardstream raises on purpose."""
@@ -29,7 +31,14 @@ class CheckpointError(ShardstreamError, ValueError):
 
 
 class TransformError(ShardstreamError):
-    """The user's transform failed on the record or input that the message names."""
+    """A decoder or the user's transform failed on the record or input that the message names."""
+
+    @property
+    def record_id(self) -> int | None:
+        """The `__id__` of the record that a dataset failed on. It is None for a whole batch, and in a build."""
+        # It is read from the message, as that is all that torch's DataLoader passes on from a worker.
+        found = re.search(r" (?:on|for) record (\d+) \(number \d+ in ", str(self))
+        return int(found[1]) if found else None
 
 
 class BuildError(ShardstreamError):

@@ -2,13 +2,13 @@
 
 import dataclasses
 import importlib.util
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from shardstream.errors import ShardstreamError, UsageError
+from shardstream.errors import UsageError
 from shardstream_cli.common import JsonFlag, StorageFlags, count_text, say, say_json, size_text, storage_options
-from shardstream_cli.flags import BlockBytes, BufferBytes, FilesFlag, Sources, Version, size_of
+from shardstream_cli.flags import BlockBytes, BufferBytes, FilesFlag, GroupBy, Sources, Version, size_of
 from shardstream_cli.progress import ProgressDisplay
 from shardstream_cli.views.text import table
 
@@ -28,6 +28,7 @@ def command(
     shuffle: Annotated[bool, typer.Option(help="Shuffle, as training does.")] = True,
     buffer_bytes: BufferBytes = None,
     block_bytes: BlockBytes = None,
+    group_by: GroupBy = None,
     column: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Read only this column. Repeatable.")] = None,
     files: FilesFlag = False,
     version: Version = None,
@@ -35,32 +36,32 @@ def command(
     as_json: JsonFlag = False,
 ) -> None:
     """Stream the data into a simulated training loop, and show how long a GPU would wait for it."""
-    if importlib.util.find_spec("torch") is None:
-        raise ShardstreamError("bench runs the real loader, which needs torch. Install it: pip install torch")
     from shardstream import Files, ShardedIterableDataset, Shuffle, StreamLoader
     from shardstream.tools.bench import simulate
 
     given = {
         "buffer_bytes": size_of(buffer_bytes, "--buffer-bytes"),
         "block_bytes": size_of(block_bytes, "--block-bytes"),
+        "group_by": group_by,
     }
-    sizes = {name: size for name, size in given.items() if size}
-    if sizes and not shuffle:
-        raise UsageError("--buffer-bytes and --block-bytes shape the shuffle. Leave out --no-shuffle.")
+    settings: dict[str, Any] = {name: value for name, value in given.items() if value}
+    if settings and not shuffle:
+        raise UsageError("--buffer-bytes, --block-bytes and --group-by shape the shuffle. Leave out --no-shuffle.")
     source = url[0] if len(url) == 1 else url
 
     def open_loader() -> StreamLoader:
         dataset = ShardedIterableDataset(
             Files(source) if files else source,
             batch_size=batch_size,
-            shuffle=shuffle and Shuffle(**sizes),
+            shuffle=shuffle and Shuffle(**settings),
             columns=column or None,
             version=version,
             rank=0,
             world_size=world_size,
             storage_options=storage_options(storage_option),
         )
-        return StreamLoader(dataset, num_workers=workers, persistent_workers=True)
+        output = "torch" if importlib.util.find_spec("torch") else "numpy"
+        return StreamLoader(dataset, num_workers=workers, persistent_workers=True, output=output)
 
     with ProgressDisplay() as display:
 

@@ -12,6 +12,7 @@ FilesFlag = Annotated[bool, typer.Option("--files", help="Take each file as one 
 BufferBytes = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The shuffle's memory in each worker. Default: 256MB.")
 ]
+GroupBy = Annotated[str | None, typer.Option(metavar="COLUMN", help="Shuffle's group_by: batches of like length.")]
 BlockBytes = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The size of the shuffle's reads. Default: 256 a window.")
 ]

@@ -7,7 +7,7 @@ import typer
 
 from shardstream.errors import UsageError
 from shardstream_cli.common import JsonFlag, StorageFlags, note, say, say_json, storage_options
-from shardstream_cli.flags import BlockBytes, BufferBytes, FilesFlag, Sources, Version, size_of
+from shardstream_cli.flags import BlockBytes, BufferBytes, FilesFlag, GroupBy, Sources, Version, size_of
 
 SAMPLE_RECORDS = 2048
 GALLERY_RECORDS = 48
@@ -40,6 +40,7 @@ def command(
     seed: Annotated[int | None, _number("Dry run: the seed. Default: 0.", "S")] = None,
     buffer_bytes: BufferBytes = None,
     block_bytes: BlockBytes = None,
+    group_by: GroupBy = None,
     drop_last: Annotated[bool | None, _flag("--drop-last", "Dry run: drop_last=True.")] = None,
     even: Annotated[bool | None, _flag("--even/--no-even", "Dry run: whether to pad the ranks. Default: even.")] = None,
     epoch: Annotated[int | None, _number("Dry run: the epoch, from 0.", "E")] = None,
@@ -64,7 +65,7 @@ def command(
         page.refuse_to_replace(html)
     sizes = size_of(buffer_bytes, "--buffer-bytes"), size_of(block_bytes, "--block-bytes")
     state = read_checkpoint(checkpoint) if checkpoint else None
-    run = RunOptions(world_size, workers, batch_size, shuffle, *sizes, seed, drop_last, even, epoch, state)
+    run = RunOptions(world_size, workers, batch_size, shuffle, *sizes, seed, drop_last, even, epoch, state, group_by)
     dry = run != RunOptions() or step is not None
     if sample is None:
         sample = SAMPLE_RECORDS if html or not (dry or record) else 0

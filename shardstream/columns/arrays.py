@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardstream.columns.errors import ConversionError, mismatch
-from shardstream.columns.schema import Column, dtype_text, is_list
+from shardstream.columns.schema import Column, dtype_text, is_list, numpy_type
 
 MAX_ITEMS = 2**31 - 1  # Arrow counts the items and bytes of a list or string array in 32 bits, unless it is "large"
 
@@ -18,6 +18,28 @@ MAX_ITEMS = 2**31 - 1  # Arrow counts the items and bytes of a list or string ar
 def null_mask(array: pa.Array) -> np.ndarray | None:
     """True for each null; None if there is none."""
     return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+
+
+def number_slots(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
+    """Single numbers as a read-only view, in which a null's slot holds anything, and which are valid; None for all."""
+    start, stop, (validity, data) = array.offset, array.offset + len(array), array.buffers()
+
+    def bits(buffer: pa.Buffer) -> np.ndarray:
+        packed = np.frombuffer(buffer, np.uint8)[start // 8 :]
+        return np.unpackbits(packed, count=start % 8 + stop - start, bitorder="little")[start % 8 :].view(bool)
+
+    dtype = numpy_type(array.type)
+    if not len(array):
+        return np.empty(0, dtype), None
+    slots = bits(data) if dtype == np.bool_ else np.frombuffer(data, dtype, stop)[start:]
+    return slots, bits(validity) if array.null_count else None
+
+
+def make_numbers(slots: np.ndarray, valid: np.ndarray, dtype: pa.DataType) -> pa.Array:
+    """The inverse of `number_slots`. `slots` is not copied."""
+    data = np.packbits(slots, bitorder="little") if slots.dtype == np.bool_ else slots
+    buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), pa.py_buffer(data)]
+    return pa.Array.from_buffers(dtype, len(slots), buffers)
 
 
 def without_nulls(array: pa.Array) -> pa.Array:
@@ -103,8 +125,13 @@ def flatten(array: pa.Array, column: Column) -> tuple[np.ndarray, np.ndarray]:
     """The numbers of a column without nulls, end to end (perhaps as a read-only view), and each record's shape."""
     items, shapes = measure(array, column)
     check_shapes(shapes, column)
+    return item_view(items, column), shapes
+
+
+def item_view(items: pa.Array, column: Column) -> np.ndarray:
+    """The numbers from inside a column's lists, perhaps as a read-only view."""
     _refuse_nulls(items, column)
-    return items.to_numpy(zero_copy_only=False) if len(items) else np.empty(0, column.numpy), shapes
+    return items.to_numpy(zero_copy_only=False) if len(items) else np.empty(0, column.numpy)
 
 
 def dense_view(array: pa.Array, column: Column) -> np.ndarray:

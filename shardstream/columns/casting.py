@@ -112,20 +112,28 @@ def cast_numbers(numbers: np.ndarray, wanted: np.dtype, *, rounding: bool = Fals
 
     With `rounding`, a number that float64 holds exactly may round to a narrower float.
     """
+    if rounding and wanted.kind == "f" and numbers.dtype.kind in "iu":
+        cast_numbers(numbers, np.dtype(np.float64))
+    result, wrong = try_cast(numbers, wanted, rounding=rounding)
+    if wrong is not None:
+        raise ConversionError(f"holds {numbers[wrong][0]}, which that type cannot hold exactly")
+    return result
+
+
+def try_cast(numbers: np.ndarray, wanted: np.dtype, *, rounding: bool) -> tuple[np.ndarray, np.ndarray | None]:
+    """`numbers` as `wanted`, and which of them have changed; None if none has. `rounding` allows that for floats."""
     if wanted == numbers.dtype:
-        return numbers
+        return numbers, None
     if np.can_cast(numbers.dtype, wanted) and (numbers.dtype.kind == "f") == (wanted.kind == "f"):
-        return numbers.astype(wanted)
+        return numbers.astype(wanted), None
     with np.errstate(all="ignore"):
         result = numbers.astype(wanted)
         if rounding and wanted.kind == "f":
-            same = np.isinf(result) == np.isinf(cast_numbers(numbers, np.dtype(np.float64)))
+            same = np.isinf(result) == np.isinf(numbers)
         else:
             same = (result.astype(numbers.dtype) == numbers) & ((result < 0) == (numbers < 0))
             for floats, integers in ((result, numbers), (numbers, result)):  # a cast may saturate, and come back equal
                 if floats.dtype.kind == "f" and integers.dtype.kind in "iu":
                     same &= np.isfinite(floats) & (floats < np.float64(np.iinfo(integers.dtype).max + 1))
             same |= np.isnan(result) & np.isnan(numbers)
-    if not same.all():
-        raise ConversionError(f"holds {numbers[~same][0]}, which that type cannot hold exactly")
-    return result
+    return result, None if same.all() else ~same

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -108,6 +108,7 @@ def dtype_text(dtype: pa.DataType) -> str:
     return _NAMES.get(str(dtype), str(dtype))
 
 
+@lru_cache(256)
 def numpy_type(dtype: pa.DataType) -> np.dtype[Any] | None:
     numeric = pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_boolean(dtype)
     return np.dtype(dtype_text(dtype)) if numeric else None

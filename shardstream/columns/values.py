@@ -18,10 +18,11 @@ from shardstream.columns.arrays import (
     list_lengths,
     map_entries,
     null_mask,
+    number_slots,
     unwrapped,
     without_nulls,
 )
-from shardstream.columns.buffers import ByteSlices, Values
+from shardstream.columns.buffers import ByteSlices, CodedStrings, Values
 from shardstream.columns.schema import Column, count_type, is_list, is_time, plain_type
 
 
@@ -29,7 +30,7 @@ def to_values(array: Values | pa.ChunkedArray, column: Column) -> Any:
     """`array` has the column's element type, and has passed `check_values`."""
     if isinstance(array, np.ndarray):
         return array
-    if isinstance(array, ByteSlices):
+    if isinstance(array, (ByteSlices, CodedStrings)):
         return array.to_list()
     if isinstance(array, pa.ChunkedArray):
         parts = [to_values(chunk, column) for chunk in array.chunks or [pa.nulls(0, array.type)]]
@@ -43,6 +44,8 @@ def to_values(array: Values | pa.ChunkedArray, column: Column) -> Any:
         return ByteSlices.of(array).to_list(text=True)
     if column.numpy is None:
         return _nested(array)
+    if not column.shape:
+        return _masked(list(number_slots(array)[0]), array)
     present, nulls = without_nulls(array), null_mask(array)
     rows = list(np.array(dense_view(present, column))) if None not in column.shape else _ragged(present, column)
     if nulls is None:

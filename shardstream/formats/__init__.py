@@ -6,7 +6,7 @@ The facts about a format that need no code are in `traits`.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, cast
 
@@ -22,11 +22,8 @@ if TYPE_CHECKING:
     from shardstream.formats.catalog import Catalog
     from shardstream.manifest import Shard
     from shardstream.runtime.memory import Allocate
+    from shardstream.runtime.threads import Map
     from shardstream.storage import Entry, Store
-
-
-# Like the built-in `map`, but it may spread the calls over threads.
-Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 
 
 class Block(NamedTuple):
@@ -61,10 +58,10 @@ class Window(Protocol):
     def seal(self, map: Map = ...) -> None:
         """Do what is best done once, before any record is taken."""
 
-    def take(self, start: int, stop: int) -> Columns:
-        """The records `order[start:stop]`, as buffers whose values have been checked. Many threads call this at once.
+    def take(self, rows: slice | np.ndarray) -> Columns:
+        """The records `order[rows]`, as buffers whose values have been checked. Many threads call this at once.
 
-        Only a `ByteSlices` shares memory with the window.
+        Only `ByteSlices` and `CodedStrings` share memory with the window.
         """
 
 

@@ -21,13 +21,14 @@ from shardstream.columns.buffers import ByteSlices, Columns
 from shardstream.columns.choosing import Selection, choose
 from shardstream.columns.schema import Column, Schema, parse_column
 from shardstream.errors import DamagedError, DataError
-from shardstream.formats import Block, Description, Map
+from shardstream.formats import Block, Description
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import Shard
 from shardstream.native.kernels import OFFSET_BITS
 from shardstream.runtime.memory import Allocate, from_heap
+from shardstream.runtime.threads import Map
 from shardstream.storage import Entry, Store
 from shardstream.storage.documents import digest
 
@@ -105,11 +106,12 @@ def _read_page(catalog: Catalog, shard: Shard) -> _ListingPage:
 
 
 def select(schema: Schema, columns: Selection) -> Schema:
-    """Loose objects are delivered as they are."""
+    """Loose objects are delivered as they are. A path may also be read as bytes."""
 
     def unchanged(column: Column, text: str) -> Column | None:
         asked = parse_column(column.name, text)
-        return column if (asked.dtype, asked.shape) == (column.dtype, ()) else None
+        fits = asked.dtype in (column.dtype, pa.binary()) and not asked.shape
+        return Column(column.name, asked.dtype) if fits else None
 
     return choose(schema, columns, unchanged)
 
@@ -160,14 +162,14 @@ class FilesWindow:
     def seal(self, map: Map = map) -> None:
         pass
 
-    def take(self, start: int, stop: int) -> Columns:
-        rows = self._order[start:stop]
+    def take(self, rows: slice | np.ndarray) -> Columns:
+        rows = self._order[rows]
         columns: Columns = {}
-        for name, column in self._columns.items():
-            objects = tuple(column[rows].tolist())
+        for column in self._reader.schema:
+            objects = tuple(self._columns[column.name][rows].tolist())
             lengths = np.fromiter(map(len, objects), np.int64, len(objects))
             values = ByteSlices(objects, np.stack([np.arange(len(objects)) << OFFSET_BITS, lengths], axis=1))
-            columns[name] = values.to_arrow().view(pa.large_string()) if name == "path" else values
+            columns[column.name] = values if column.is_bytes else values.to_arrow().view(pa.large_string())
         return columns
 
 

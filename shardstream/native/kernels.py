@@ -1,4 +1,4 @@
-"""Checksums and copies from the C extension, which are faster and release the GIL, or else their plain equals.
+"""Checksums, copies and resizing from the C extension, which release the GIL, or else their plain equals.
 
 The copies read *slices* of some buffers, which are called chunks. A slice is an int64 row of a place and a length, and
 a *place* is a chunk's number above an offset in that chunk.
@@ -6,11 +6,14 @@ a *place* is a chunk's number above an offset in that chunk.
 
 from __future__ import annotations
 
+import zlib
 from typing import Any
 
 import numpy as np
 
 from shardstream.native.codec import OFFSET_BITS
+
+FLIP_COLUMNS, FLIP_ROWS, TRANSPOSE = 1, 2, 4  # the bits of a *turn*, which apply in this order
 
 
 def plain_to_strings(chunks: tuple[Any, ...], slices: Any, text: bool, /) -> list[Any]:
@@ -34,16 +37,37 @@ def plain_scatter(chunks: tuple[Any, ...], slices: Any, outs: list[Any], /) -> N
         out.reshape(-1).view(np.uint8)[:] = np.frombuffer(data, np.uint8)
 
 
+def plain_hash_slices(chunks: tuple[Any, ...], slices: Any, buckets: int, out: Any, /) -> None:
+    """Fill the int64 `out` with each slice's CRC-32 modulo `buckets`. A null counts as empty."""
+    out[:] = [zlib.crc32(data or b"") % buckets for data in plain_to_strings(chunks, slices, False)]
+
+
+def plain_resample(
+    pixels: Any, shape: tuple[int, ...], box: tuple[float, ...], out: Any, size: tuple[int, int], turn: int, /
+) -> None:
+    """Resize a box (left, top, right, bottom) of H × W × C `pixels` to `size` rows and columns, and then turn it.
+
+    `out` gets a plane for each channel. The C kernel does not weigh colours by alpha, and rounds once instead of twice.
+    """
+    from PIL import Image
+
+    image = Image.fromarray(pixels[:, :, 0] if shape[2] == 1 else pixels)
+    resized = np.asarray(image.resize(size[::-1], Image.Resampling.BILINEAR, box))  # type: ignore[arg-type]
+    turned = resized.reshape(*size, -1)[:: -1 if turn & FLIP_ROWS else 1, :: -1 if turn & FLIP_COLUMNS else 1]
+    out[:] = turned.transpose((2, 1, 0) if turn & TRANSPOSE else (2, 0, 1))
+
+
 try:
-    from shardstream.native._native import crc32c, join_slices, scatter, to_strings
+    from shardstream.native._native import crc32c, hash_slices, join_slices, resample, scatter, to_strings
 except ImportError:
     from crc32c import crc32c  # type: ignore[assignment]
 
     join_slices, scatter, to_strings = plain_join_slices, plain_scatter, plain_to_strings
+    hash_slices, resample = plain_hash_slices, plain_resample
 
 try:
     from shardstream.native._native import crc32
 except ImportError:  # also where the CPU has no carry-less multiplication
     from zlib import crc32  # type: ignore[assignment]
 
-__all__ = ["OFFSET_BITS", "crc32", "crc32c", "join_slices", "scatter", "to_strings"]
+__all__ = ["OFFSET_BITS", "crc32", "crc32c", "hash_slices", "join_slices", "resample", "scatter", "to_strings"]

@@ -37,6 +37,8 @@ class Checkpoints:
             "drop_last": settings.drop_last,
             "even": settings.even,
         }
+        if settings.group_by is not None:  # else the checkpoint is as the first release wrote it
+            self._fields["group_by"] = settings.group_by
 
     def save(self, position: Position) -> dict[str, Any]:
         place = Position(position.epoch, tuple(stage for stage in position.stages if stage.steps)).to_json()
@@ -52,8 +54,8 @@ class Checkpoints:
                     f"the checkpoint's {name} is {state[name]}, and this shardstream knows up to {newest}. "
                     "Upgrade shardstream."
                 )
-        for name, ours in self._fields.items():
-            theirs = _field(state, name)
+        for name, ours in (self._fields | {"group_by": self._settings.group_by}).items():
+            theirs = state.get(name) if name == "group_by" else _field(state, name)
             if type(theirs) is not type(ours) or theirs != ours:
                 raise CheckpointError(
                     f"the checkpoint's {name} is {_brief(theirs)}, but this dataset's is {ours!r}. "

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardstream.order.arrays import bounds, interval_of
+from shardstream.order.arrays import bounds, interval_of, ranges
 from shardstream.order.settings import OrderSettings, Topology
 
 
@@ -75,6 +75,9 @@ class Intervals(NamedTuple):
     @property
     def total(self) -> int:
         return int((self.stops - self.starts).sum())
+
+    def values(self) -> np.ndarray:
+        return ranges(self.starts, self.stops - self.starts)
 
     def select(self, wanted: Intervals) -> Intervals:
         """The parts `wanted` of these ranges laid end to end."""

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardstream.order.arrays import Key, bounds, interval_of, ranges
+from shardstream.order.arrays import Key, bounds, interval_of, ranges, seed_of
 from shardstream.order.dealing import Intervals, LaneSplit
+from shardstream.order.grouping import Grouping
 from shardstream.order.runs import Grid, RecordRanges, epoch_runs, make_grid
 from shardstream.order.settings import OrderSettings, Position, SourceLayout
 from shardstream.order.windows import LaneWindows, ShuffleWindow
@@ -22,6 +23,8 @@ class WindowRead(NamedTuple):
     blocks: RecordRanges  # only those that hold a record it needs
     order: np.ndarray  # the records to yield, counted through the blocks laid end to end
     pads: int  # how many at the end of `order` are repeats that even the ranks
+    draws: Intervals | None = None  # a number for each record to yield, which seeds the decoders' random choices
+    grouping: Grouping | None = None  # if given, it decides what is yielded, and `order` tells only how much
 
     def ids(self) -> np.ndarray:
         return ranges(self.blocks.firsts, self.blocks.counts)[self.order]
@@ -44,9 +47,11 @@ class EpochPlan:
         self.deal = LaneSplit(draws, position.stages[0].topology, settings)
         # The last lane also holds what `drop_last` leaves out, so the shuffle decides which records those are.
         self._borders = np.append(self.deal.edges[:-1], draws)
+        self._stages = [(self._slots, self.deal)]
         for done, following in zip(position.stages, position.stages[1:], strict=False):
             self._slots = self._slots.select(self.deal.unread(done.steps))
             self.deal = LaneSplit(self._slots.total, following.topology, settings)
+            self._stages.append((self._slots, self.deal))
 
     def steps_left(self, rank: int) -> int:
         return max(0, int(self.deal.rank_steps[rank]) - self.position.steps)
@@ -66,7 +71,19 @@ class EpochPlan:
     def reads(self, rank: int, worker: int) -> Iterator[WindowRead]:
         """The rest of one lane."""
         for _, group in groupby(self._slices(rank, worker), key=lambda part: part.window.start):
-            yield _window_read(list(group))
+            yield self._window_read(list(group))
+
+    def _window_read(self, parts: list[_Slice]) -> WindowRead:
+        window, order, pads = parts[0].window, parts[0].window.order(), sum(part.pad for part in parts)
+        slots = Intervals(*window.start + np.array([(part.start, part.stop) for part in parts]).T)
+        # A slot is the same on every topology, so a resume does not change how a record is augmented.
+        salt = seed_of((self._settings.seed, self.position.epoch, "draws")) % 2**62
+        draws = Intervals(slots.starts + salt, slots.stops + salt)
+        whole = parts[0].stop - parts[0].start == len(order)
+        own = order if whole and len(parts) == 1 else np.concatenate([order[p.start : p.stop] for p in parts])
+        if self._settings.group_by is not None:
+            return WindowRead(window.blocks, own, pads, draws, Grouping(window, order, self._stages, slots))
+        return WindowRead(*((window.blocks, own) if whole else _only_needed(window.blocks, own)), pads, draws)
 
     @cached_property
     def grid(self) -> Grid:
@@ -106,15 +123,8 @@ class EpochPlan:
                         break
 
 
-def _window_read(parts: list[_Slice]) -> WindowRead:
-    blocks, order = parts[0].window.blocks, parts[0].window.order()
-    pads = sum(part.pad for part in parts)
-    whole = parts[0].stop - parts[0].start == len(order)
-    if len(parts) > 1 or not whole:
-        order = np.concatenate([order[part.start : part.stop] for part in parts])
-    if whole:
-        return WindowRead(blocks, order, pads)
+def _only_needed(blocks: RecordRanges, order: np.ndarray) -> tuple[RecordRanges, np.ndarray]:
     owners = np.repeat(np.arange(len(blocks.counts), dtype=np.int32), blocks.counts)[order]
     needed = np.bincount(owners, minlength=len(blocks.counts)) > 0
     left_out_before = bounds(blocks.counts * ~needed)
-    return WindowRead(blocks.pick(needed), order - left_out_before[owners], pads)
+    return blocks.pick(needed), order - left_out_before[owners]

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardstream.errors import UsageError
 from shardstream.runtime.arguments import parse_size, whole_number
 
 # The order is a stored format: checkpoints point into it. Any change to this package that moves a record needs a new
@@ -25,12 +26,25 @@ class Shuffle:
     `buffer_bytes` is what each consumer holds: the window being served and the one being fetched. `block_bytes` is the
     size of one range read. Smaller blocks mix better and cost more requests; the default gives 256 blocks a window.
     Each is a number, or text such as "64MB".
+
+    `group_by` names a column, and makes each batch of records that have a like length in it, so that little is padded.
+    The length of an array is its first dimension, that of text its bytes, and that of a number the number itself.
     """
 
     buffer_bytes: int
     block_bytes: int | None
+    group_by: str | None = None
 
-    def __init__(self, buffer_bytes: int | str = 256 * 2**20, block_bytes: int | str | None = None) -> None:
+    def __init__(
+        self,
+        buffer_bytes: int | str = 256 * 2**20,
+        block_bytes: int | str | None = None,
+        *,
+        group_by: str | None = None,
+    ) -> None:
+        if not isinstance(group_by, (str, type(None))):
+            raise UsageError(f"group_by takes the name of one column, not {group_by!r}.")
+        object.__setattr__(self, "group_by", group_by)
         object.__setattr__(self, "buffer_bytes", _size("buffer_bytes", buffer_bytes))
         object.__setattr__(self, "block_bytes", None if block_bytes is None else _size("block_bytes", block_bytes))
 
@@ -59,6 +73,10 @@ class OrderSettings:
     seed: int = 0
     drop_last: bool = False
     even: bool = True
+
+    @property
+    def group_by(self) -> str | None:
+        return self.shuffle.group_by if self.shuffle else None
 
     @property
     def window_bytes(self) -> int:

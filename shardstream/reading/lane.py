@@ -13,6 +13,7 @@ from shardstream.order.interface import Plan
 from shardstream.order.plan import WindowRead
 from shardstream.reading.chunks import Chunk
 from shardstream.reading.fetching import Fetcher, LoadedWindow
+from shardstream.reading.stages import Deliver
 from shardstream.reading.stream import Stream
 from shardstream.runtime.threads import Scope, ThreadPool
 
@@ -24,10 +25,23 @@ LARGE_RECORD_BYTES = 2**15  # decoding these is copying, which one thread does a
 class LaneReader:
     """The chunks of one consumer, from the plan's position on. Reading starts at once, and ends with `scope`.
 
-    At most two windows are in memory. `ahead` chunks wait decoded, each of at least one batch.
+    At most two windows are in memory. `ahead` chunks wait decoded, each of at least one batch. `deliver` and
+    `cores` are as for a `Fetcher`.
     """
 
-    def __init__(self, stream: Stream, plan: Plan, rank: int, worker: int, scope: Scope, ahead: int = 2) -> None:
+    def __init__(
+        self,
+        stream: Stream,
+        plan: Plan,
+        rank: int,
+        worker: int,
+        scope: Scope,
+        ahead: int = 2,
+        *,
+        deliver: Deliver | None = None,
+        cores: int = 1,
+    ) -> None:
+        self._decoded_bytes = stream.decoding.record_bytes
         self._plan, self._scope = plan, scope
         self._chunk_bytes = min(CHUNK_BYTES, stream.settings.window_bytes // 16)
         self._reads = plan.reads(rank, worker)
@@ -35,8 +49,10 @@ class LaneReader:
         # instead of filling another with freed batches.
         scope.after_close((outer := Scope(scope.timeout)).close)
         records, _, size = np.sum([layout.segments.sum(axis=0) for layout in stream.layouts], axis=0).tolist()
-        self._decoding = ThreadPool(outer, 1 if size >= records * LARGE_RECORD_BYTES else DECODING_THREADS, eager=True)
-        self._fetcher, self._loading = Fetcher(stream, scope, keep_files=True), ThreadPool(scope, 1)
+        only_copied = size >= records * LARGE_RECORD_BYTES and not self._decoded_bytes
+        self._decoding = ThreadPool(outer, 1 if only_copied else DECODING_THREADS, eager=True)
+        self._fetcher = Fetcher(stream, scope, keep_files=True, deliver=deliver, cores=cores)
+        self._loading = ThreadPool(scope, 1)
         self._futures = scope.background(self._schedule(), ahead)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -72,4 +88,5 @@ class LaneReader:
 
     def _chunk_records(self, read: WindowRead) -> int:
         batch_size = self._plan.position.topology.batch_size
-        return max(1, int(self._chunk_bytes / self._plan.record_bytes(read)) // batch_size) * batch_size
+        record_bytes = max(self._plan.record_bytes(read), self._decoded_bytes)
+        return max(1, int(self._chunk_bytes / record_bytes) // batch_size) * batch_size

@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from shardstream.columns.choosing import Selection, pick
-from shardstream.columns.schema import RESERVED_NAMES, Schema
+from shardstream.columns.choosing import pick
+from shardstream.columns.schema import RESERVED_NAMES, Column, Schema, is_string, list_items
 from shardstream.datasets.mix import Mix
 from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, SchemaError, UsageError
@@ -22,7 +22,8 @@ from shardstream.manifest import Manifest
 from shardstream.order.arrays import bounds, interval_of
 from shardstream.order.epochs import EpochOrder
 from shardstream.order.settings import OrderSettings, Shuffle, SourceLayout
-from shardstream.reading.stages import AddIds, Stage, ToPython
+from shardstream.reading.decoding import ColumnRequest, Decoding, Requested
+from shardstream.reading.stages import AddIds, Stage
 from shardstream.runtime.arguments import whole_number
 from shardstream.runtime.memory import Arena
 from shardstream.storage.documents import digest
@@ -51,9 +52,10 @@ class Stream:
     """Everything that a consumer needs in order to read. It holds no thread or connection, so it can be pickled."""
 
     catalogs: tuple[Catalog, ...]
-    schemas: tuple[Schema, ...]  # for each catalog; they differ only in how columns are stored
+    schemas: tuple[Schema, ...]  # what is read from each catalog; they differ only in how columns are stored
     quotas: tuple[int, ...]
     settings: OrderSettings
+    decoding: Decoding
     with_ids: bool = False
     mixed: bool = False
 
@@ -63,13 +65,13 @@ class Stream:
         source: Any,
         settings: OrderSettings,
         *,
-        columns: Selection = None,
+        columns: Requested = None,
+        transformed: bool = False,
         with_ids: bool = False,
         version: int | Mapping[Any, int] | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> Stream:
-        if isinstance(columns, (str, bytes)):
-            raise UsageError(f"columns takes a list of names. Write columns=[{columns!r}].")
+        request = ColumnRequest(columns, transformed=transformed)
         mixed = isinstance(source, Mix)
         sources = list(source.weights) if mixed else [source]
         versions = _versions(version, sources, mixed)
@@ -89,14 +91,16 @@ class Stream:
                     f"this Mix would pass over {catalog.data.url} {quota // size} times in one epoch, which is too "
                     "many to plan. Lower its weight, or lower epoch_size and run more epochs."
                 )
-        schemas = _agreed(catalogs, [_select(catalog, columns, mixed) for catalog in catalogs])
-        if with_ids and (taken := [column.name for column in schemas[0] if column.name in RESERVED_NAMES]):
+        schemas = _agreed(catalogs, [_select(catalog, request, settings.group_by, mixed) for catalog in catalogs])
+        decoding = request.bind(schemas[0])
+        if with_ids and (taken := [column.name for column in decoding.schema if column.name in RESERVED_NAMES]):
             raise UsageError(f"with_ids would overwrite the dataset's column {taken[0]!r}. Leave it out with columns=.")
-        return cls(catalogs, schemas, tuple(quotas), settings, with_ids, mixed)
+        return cls(catalogs, schemas, tuple(quotas), settings, decoding, with_ids, mixed)
 
     @property
     def schema(self) -> Schema:
-        return self.schemas[0]
+        """The columns after decoding."""
+        return self.decoding.schema
 
     @property
     def records(self) -> int:
@@ -111,8 +115,7 @@ class Stream:
     @cached_property
     def stages(self) -> list[Stage]:
         """What is done to each chunk that is taken from a window, in order."""
-        stages: list[Stage] = [AddIds(self.edges, self.mixed)] if self.with_ids else []
-        return [*stages, ToPython(tuple(column for column in self.schema if not column.dense))]
+        return [self.decoding, AddIds(self.edges, self.mixed)] if self.with_ids else [self.decoding]
 
     @cached_property
     def arena(self) -> Arena:
@@ -158,13 +161,39 @@ def _versions(version: int | Mapping[Any, int] | None, sources: Sequence[Any], m
     return [version.get(source) for source in sources]
 
 
-def _select(catalog: Catalog, columns: Selection, mixed: bool) -> Schema:
+def _select(catalog: Catalog, request: ColumnRequest, group_by: str | None, mixed: bool) -> Schema:
+    select = partial(get_format(catalog.manifest.format).select, catalog.manifest.schema)
     try:
-        return get_format(catalog.manifest.format).select(catalog.manifest.schema, columns)
+        schema = request.select(select, catalog.manifest.schema, group_by)
+        if group_by is not None:
+            _check_lengths(select([group_by])[0], pick(schema, [group_by])[0])
+        return schema
     except (UsageError, DataError) as error:
         if not mixed:
             raise
         raise type(error)(f"{catalog.data.url}: {error}") from error
+
+
+def _check_lengths(stored: Column, read: Column) -> None:
+    """Records can be grouped by this column, and in the same way whichever type it is read as."""
+
+    def measure(column: Column) -> tuple[str, int] | None:
+        if is_string(column.arrow):
+            return "length", 1
+        if lists := len(list_items(column.arrow)[1]):
+            return ("length", lists) if column.shape[:1] in ((), (None,)) else None
+        return None if column.numpy is None else ("value", 0)
+
+    if measure(stored) is None:
+        raise UsageError(
+            f"group_by names the column {stored.name!r}, which is {stored.type_text}, so its records do not differ in "
+            "length. Name a column of ragged arrays, lists, text or bytes, or one that holds each record's length."
+        )
+    if measure(stored) != measure(read):
+        raise UsageError(
+            f"group_by names the column {stored.name!r}, which is {stored.type_text}, and would have other lengths as "
+            f"{read.type_text}. Read it in its own shape."
+        )
 
 
 def _agreed(catalogs: Sequence[Catalog], schemas: list[Schema]) -> tuple[Schema, ...]:

@@ -19,6 +19,7 @@ from shardstream.runtime import collector
 
 T = TypeVar("T")
 R = TypeVar("R")
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]  # like `map`, but it may use several threads
 
 DEFAULT_TIMEOUT_SECONDS = 1800.0
 _JOIN_SECONDS = 10.0

@@ -2,88 +2,185 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
-from shardstream.errors import TransformError
+import numpy as np
+
+from shardstream.errors import DamagedError, SchemaError, TransformError, UsageError
 from shardstream.order.arrays import Key
 from shardstream.order.interface import Plan
-from shardstream.reading.chunks import Chunk, batches, batches_by_chunk
+from shardstream.reading.chunks import Chunk, batches, batches_by_chunk, join_chunks
+from shardstream.reading.lane import LaneReader
+from shardstream.reading.stages import Deliver
 from shardstream.reading.stream import Stream
 from shardstream.runtime.threads import Scope
-from shardstream.training.collate import Collate, Transformed, to_batch
+from shardstream.training.collate import Collate, Transformed
+from shardstream.training.outputs import to_record_batch, to_tensors
+from shardstream.training.rank import core_share
+from shardstream.training.replacing import ErrorBudget, Mended, check_count, spare_records
 from shardstream.training.seeding import seeded
 
 
 @dataclass(frozen=True, eq=False)
 class BatchMaker:
-    """Turns a stream's chunks into batches of tensors, or into records, through the user's functions.
+    """Turns a stream's chunks into batches, or into records, through the user's functions.
 
-    The random generators are seeded for each batch while those run, from a key that the order gives.
+    The random generators are seeded for each batch while those run, from a key that the order gives. A batch in which
+    records were replaced comes as a `Mended`.
     """
 
     stream: Stream
     transform: Callable[[dict[str, Any]], Any] | None = None
+    max_errors: int = 0
     collate_fn: Callable[[list[Any]], Any] | None = None
     batch_transform: Callable[[Any], Any] | None = None
+    output: str | None = None  # None for records
 
     @property
     def runs_user_code(self) -> bool:
         return any(function is not None for function in (self.transform, self.collate_fn, self.batch_transform))
 
+    def read(self, plan: Plan, rank: int, worker: int, scope: Scope, ahead: int = 2, cores: int = 0) -> LaneReader:
+        """The lane's chunks, in the form that the other methods take. `cores` is by default the worker's share."""
+        cores = cores or core_share(plan.position.topology.workers)
+        return LaneReader(self.stream, plan, rank, worker, scope, ahead, deliver=self._deliver, cores=cores)
+
     def batches(self, chunks: Iterable[Chunk], plan: Plan, rank: int, worker: int) -> Iterator[Any]:
         """The lane's finished batches."""
         cut = batches(chunks, plan.position.topology.batch_size)
-        if not self.runs_user_code:
-            return (to_batch(batch.columns) for batch in cut)
-        return map(self._finish, cut, plan.batch_keys(rank, worker))
+        return (
+            map(self._seeded_batch, cut, plan.batch_keys(rank, worker))
+            if self.runs_user_code
+            else map(self._batch, cut)
+        )
 
     def plain_batches(self, chunks: Iterable[Chunk], plan: Plan, scope: Scope, depth: int) -> Iterator[Any]:
         """`batches` where there is no user code, made in a thread of `scope`, `depth` chunks ahead."""
-        groups = batches_by_chunk(chunks, plan.position.topology.batch_size)
-        ready = scope.background((deque(to_batch(batch.columns) for batch in cut) for cut in groups), depth)
+
+        def groups() -> Iterator[deque[Any]]:
+            for cut in batches_by_chunk(chunks, plan.position.topology.batch_size):
+                group: deque[Any] = deque()
+                try:
+                    group.extend(map(self._batch, cut))
+                except Exception:
+                    yield group  # the error comes in its own batch's turn
+                    raise
+                yield group
+
+        ready = scope.background(groups(), depth)
         return (group.popleft() for group in ready for _ in range(len(group)))  # keeps no batch that it has given
 
     def records(self, chunks: Iterable[Chunk], plan: Plan, rank: int, worker: int) -> Iterator[Any]:
         """The lane's records, one by one."""
+        budget = ErrorBudget(self.max_errors)
+        # Seeding costs more than shardstream.compat's parser, which says when it draws no random numbers.
+        random = self.transform is not None and getattr(self.transform, "may_be_random", True)
         for batch, key in zip(
             batches(chunks, plan.position.topology.batch_size), plan.batch_keys(rank, worker), strict=False
         ):
-            if self.transform is None:
-                yield from batch.records()
-                continue
-            # Seeding costs more than shardstream.compat's parser, which says when it draws no random numbers.
-            with seeded(key) if getattr(self.transform, "may_be_random", True) else nullcontext():
-                values = self.transformed(batch)
+            with seeded(key) if random else nullcontext():
+                values, errors = self.transformed(batch)
+            budget.spend(errors)
             yield from values
 
-    def transformed(self, chunk: Chunk) -> list[Any]:
-        """The chunk's records, through the transform if there is one."""
-        records = chunk.records()
+    def transformed(self, chunk: Chunk) -> tuple[list[Any], list[str]]:
+        """The chunk's records, through the transform if there is one, and the errors of those that were replaced."""
         if self.transform is None:
-            return records
-        values = []
-        for record, order_id in zip(records, chunk.ids.tolist(), strict=True):
-            before = [(name, record[name]) for name in self._awkward_columns]
+            chunk, errors = self._without_failures(chunk)
+            return chunk.records(), errors
+        failures, values = self._failures(chunk), []
+        spares: list[tuple[dict[str, Any], int]] = []  # the first good record, as it was before the transform
+        for row, (record, order_id) in enumerate(zip(chunk.records(), chunk.ids.tolist(), strict=True)):
+            kept = [(copy.deepcopy(record), order_id)] if self.max_errors and not spares else spares
             try:
-                value = self.transform(record)
-            except Exception as error:
-                place = self.stream.name_record(order_id)
-                raise TransformError(f"the transform raised {type(error).__name__} on {place}: {error}") from error
-            if value is None:
-                raise TransformError(
-                    f"the transform returned None for {self.stream.name_record(order_id)}. It must return a value for "
-                    "every record, or ranks would run out of batches at different steps. Filter in `shardstream build`."
-                )
-            if before and type(value) is dict:
-                value = Transformed(value)
-                value.untouched = frozenset(name for name, held in before if name in value and value[name] is held)
-            values.append(value)
-        return values
+                values.append(None if row in failures else self._transform(record, order_id))
+            except TransformError as error:
+                failures[row] = self._replaceable(error)
+                values.append(None)
+            spares = spares if row in failures else kept
+        errors = self._counted(chunk, failures)
+        for row, error_text in failures.items():
+            values[row] = self._stand_in(spares, int(chunk.ids[row]), error_text)
+        return values, errors
+
+    def _transform(self, record: dict[str, Any], order_id: int) -> Any:
+        before = [(name, record[name]) for name in self._awkward_columns]
+        try:
+            value = self.transform(record)  # type: ignore[misc]
+        except Exception as error:
+            place = self.stream.name_record(order_id)
+            raise TransformError(f"the transform raised {type(error).__name__} on {place}: {error}") from error
+        if value is None:
+            raise TransformError(
+                f"the transform returned None for {self.stream.name_record(order_id)}. It must return a value for "
+                "every record, or ranks would run out of batches at different steps. Filter in `shardstream build`."
+            )
+        if before and type(value) is dict:
+            value = Transformed(value)
+            value.untouched = frozenset(name for name, held in before if name in value and value[name] is held)
+        return value
+
+    def _replaceable(self, error: TransformError) -> str:
+        """The message of an error that `max_errors` covers. Any other is raised."""
+        if not self.max_errors or error.__cause__ is None or isinstance(error.__cause__, (DamagedError, MemoryError)):
+            raise error
+        return str(error)
+
+    def _failures(self, chunk: Chunk) -> dict[int, str]:
+        name = self.stream.name_record
+        return {row: f"a decoder failed on {name(int(chunk.ids[row]))}: {why}" for row, why in chunk.failures.items()}
+
+    def _counted(self, chunk: Chunk, failures: Mapping[int, str]) -> list[str]:
+        """The errors that count, in order. A pad repeats a record that has been counted."""
+        real = len(chunk.ids) - (chunk.pads if self.max_errors else 0)
+        check_count(errors := [failures[row] for row in sorted(failures) if row < real], self.max_errors)
+        return errors
+
+    def _stand_in(self, spares: list[tuple[dict[str, Any], int]], failed: int, error: str) -> Any:
+        """The transform runs again, so that it sees the mark of a pad."""
+        others = spare_records(self.stream, self._deliver, failed, error)
+        candidates = chain(copy.deepcopy(spares), ((other.records()[0], int(other.ids[0])) for other in others))
+        while True:
+            record, order_id = next(candidates)
+            try:
+                return self._transform(record | {"__pad__": np.True_} if self.stream.with_ids else record, order_id)
+            except TransformError as again:
+                self._replaceable(again)
+
+    def _without_failures(self, chunk: Chunk) -> tuple[Chunk, list[str]]:
+        """The chunk with its first good record in place of each that failed, and the errors."""
+        if not chunk.failures:
+            return chunk, []
+        failures, size = self._failures(chunk), len(chunk.ids)
+        errors, parts, order = self._counted(chunk, failures), [chunk], np.arange(size)
+        order[list(failures)] = good = next(row for row in range(size + 1) if row not in failures)
+        if good == size:
+            parts.append(next(spare_records(self.stream, self._deliver, int(chunk.ids[0]), failures[0])))
+        mended = join_chunks(parts, order)
+        for values in (values for values in mended.columns.values() if isinstance(values, list)):
+            for row in failures:
+                values[row] = copy.deepcopy(values[row])
+        if self.stream.with_ids:
+            mended.columns["__pad__"][list(failures)] = True
+        return mended, errors
+
+    @cached_property
+    def _by_record(self) -> bool:
+        return self.output is None or self.transform is not None or self.collate_fn is not None
+
+    @cached_property
+    def _deliver(self) -> Deliver:
+        lists = [column for column in self.stream.schema if not column.dense]
+        if self._by_record:
+            return Deliver(tuple(lists))
+        return Deliver(tuple(c for c in lists if self.output != "arrow" and c.name not in self.stream.decoding.ragged))
 
     @cached_property
     def _awkward_columns(self) -> list[str]:
@@ -91,19 +188,42 @@ class BatchMaker:
         plain = ("string", "bytes", "string?", "bytes?")
         return [column.name for column in self.stream.schema if not column.dense and column.type_text not in plain]
 
-    @cached_property
-    def _collate(self) -> Callable[[list[Any]], Any]:
-        return self.collate_fn or Collate(self.stream.schema, None, transformed=True)
+    def _collate(self, records: list[Any]) -> Any:
+        batch = Collate(self.stream, None, transformed=True, tensors=self.output == "torch")(records)
+        if self.output == "arrow" and not isinstance(batch, Mapping):
+            raise UsageError("with output='arrow', the transform must return a dict with the same keys every time.")
+        return to_record_batch(batch) if self.output == "arrow" else batch
 
-    def _finish(self, chunk: Chunk, key: Key) -> Any:
+    def _seeded_batch(self, chunk: Chunk, key: Key) -> Any:
         with seeded(key):
-            if self.transform is None and self.collate_fn is None:
-                batch = to_batch(chunk.columns)
-            else:
-                batch = self._call("collate_fn", self._collate, self.transformed(chunk), chunk)
-            if self.batch_transform is not None:
-                batch = self._call("batch_transform", self.batch_transform, batch, chunk)
-        return batch
+            return self._batch(chunk)
+
+    def _batch(self, chunk: Chunk) -> Any:
+        if self._by_record:
+            values, errors = self.transformed(chunk)
+            batch = self._call("collate_fn", self.collate_fn or self._collate, values, chunk)
+        else:
+            chunk, errors = self._without_failures(chunk)
+            batch = self._from_columns(chunk)
+        if self.batch_transform is not None:
+            batch = self._call("batch_transform", self.batch_transform, batch, chunk)
+        return Mended(batch, errors) if errors else batch
+
+    def _from_columns(self, chunk: Chunk) -> Any:
+        columns = chunk.columns
+        try:
+            for name, (decoder, column) in self.stream.decoding.ragged.items():
+                if column is not None:
+                    columns = columns | {name: decoder.from_lists(columns[name], column)}
+        except SchemaError as error:
+            raise SchemaError(f"{self._name(chunk)}: {error}.") from error
+        return (
+            to_tensors(columns)
+            if self.output == "torch"
+            else to_record_batch(columns)
+            if self.output == "arrow"
+            else columns
+        )
 
     def _call(self, name: str, function: Callable[[Any], Any], argument: Any, chunk: Chunk) -> Any:
         try:

@@ -1,4 +1,4 @@
-"""ShardedIterableDataset: a stream, split over ranks and workers, for any PyTorch loader."""
+"""ShardedIterableDataset: a stream, split over ranks and workers, for any loader."""
 
 from __future__ import annotations
 
@@ -7,19 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
-from shardstream.columns.choosing import Selection
 from shardstream.errors import UsageError
 from shardstream.order.interface import Plan
 from shardstream.order.settings import Shuffle, Topology
-from shardstream.reading.lane import LaneReader
+from shardstream.reading.decoding import Requested
 from shardstream.reading.stream import Stream, make_settings
 from shardstream.runtime.arguments import whole_number
 from shardstream.runtime.threads import Scope
 from shardstream.training.batching import BatchMaker
 from shardstream.training.collate import Collate
 from shardstream.training.position import LanePass, PositionTracker
+from shardstream.training.pytorch import IterableDataset
 from shardstream.training.rank import RankFinder, given_rank
 
 
@@ -29,13 +27,16 @@ class ShardedIterableDataset(IterableDataset[Any]):
     Args:
         source: A dataset's path or URL; a folder, glob or list of shards; `Files(prefix)`; or `Mix({source: weight})`.
         batch_size: The loader's batch size. It makes `len(loader)` and `drop_last` exact.
-        shuffle: True, or `Shuffle(buffer_bytes=..., block_bytes=...)`.
+        shuffle: True, or `Shuffle(buffer_bytes=..., block_bytes=..., group_by=...)`.
         seed: The same on every rank. It seeds the order and the transform.
         drop_last: Give every rank only full batches, and leave the rest of the records out of this epoch.
         even: Repeat fewer than `world_size` records so that all ranks get as many. With False nothing is repeated,
             and ranks may differ by one record.
-        columns: The names to read, or a dict from names to types such as "int32[1024]", "byte", "int" or "float".
+        columns: The names to read, or a dict from names to types such as "int32[1024]", "byte", "int" or "float",
+            or to the decoders of `shardstream.decode`.
         transform: Called with each record. It may return anything but None.
+        max_errors: How many records each worker may replace in a pass, when a decoder or the transform raises on them.
+            The stand-in is a good record, marked `__pad__`.
         with_ids: Add `__id__`, `__pad__` and, for a Mix, `__source__`.
         version: The version of the dataset to read. The default is the newest when this object is made.
         rank: The data-parallel rank, with `world_size`. By default both are found when they are needed.
@@ -51,8 +52,9 @@ class ShardedIterableDataset(IterableDataset[Any]):
         seed: int = 0,
         drop_last: bool = False,
         even: bool = True,
-        columns: Selection = None,
+        columns: Requested = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
+        max_errors: int = 0,
         with_ids: bool = False,
         version: int | Mapping[Any, int] | None = None,
         rank: int | None = None,
@@ -63,10 +65,17 @@ class ShardedIterableDataset(IterableDataset[Any]):
             raise UsageError(f"transform must be a function of one record, not {transform!r}.")
         batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.transform = getattr(self, "transform", None) if transform is None else transform  # or a subclass's
+        self._max_errors = whole_number("max_errors", max_errors)
         given = given_rank(rank, world_size)
         settings = make_settings(shuffle=shuffle, seed=seed, drop_last=drop_last, even=even)
         self._stream = Stream.open(
-            source, settings, columns=columns, with_ids=with_ids, version=version, storage_options=storage_options
+            source,
+            settings,
+            columns=columns,
+            transformed=self.transform is not None,
+            with_ids=with_ids,
+            version=version,
+            storage_options=storage_options,
         )
         self._tracker = PositionTracker(self._stream.order, RankFinder(given), batch_size)
         if settings.drop_last:  # raises now if it would leave no batch, as far as that is known yet
@@ -88,8 +97,8 @@ class ShardedIterableDataset(IterableDataset[Any]):
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:
-        """The `collate_fn` for a stock DataLoader. It keeps ragged, nested and nullable columns as lists."""
-        return Collate(self._stream.schema, self._tracker.batch_size, transformed=self.transform is not None)
+        """The `collate_fn` for a stock DataLoader. It makes the batches that StreamLoader does."""
+        return Collate(self._stream, self._tracker.batch_size, transformed=self.transform is not None)
 
     def __len__(self) -> int:
         """The records that this rank yields in a whole epoch."""
@@ -100,7 +109,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
         self._tracker.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        return _read(BatchMaker(self._stream, self.transform), *self._tracker.begin_lane())
+        return _read(maker_of(self), *self._tracker.begin_lane())
 
     def state_dict(self, steps: int | None = None, *, num_workers: int | None = None) -> dict[str, Any]:
         """A checkpoint for a stock or wrapped loader. StreamLoader has its own.
@@ -135,13 +144,17 @@ def stream_of(dataset: ShardedIterableDataset) -> Stream:
     return dataset._stream
 
 
+def maker_of(dataset: ShardedIterableDataset, **loader: Any) -> BatchMaker:
+    return BatchMaker(dataset._stream, dataset.transform, dataset._max_errors, **loader)
+
+
 def tracker_of(dataset: ShardedIterableDataset) -> PositionTracker:
     return dataset._tracker
 
 
 def _read(maker: BatchMaker, progress: LanePass, plan: Plan, rank: int, lane: int) -> Iterator[Any]:
     with Scope() as scope:
-        records = maker.records(LaneReader(maker.stream, plan, rank, lane, scope), plan, rank, lane)
+        records = maker.records(maker.read(plan, rank, lane, scope), plan, rank, lane)
         for record in islice(records, progress.records % plan.position.topology.batch_size, None):
             progress.records += 1
             yield record

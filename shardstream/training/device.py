@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-
 from shardstream.errors import UsageError
-from shardstream.training.collate import map_tensors
+from shardstream.training.outputs import map_tensors
+from shardstream.training.pytorch import torch
 
 
 def parse_device(device: Any) -> torch.device | None:

@@ -7,7 +7,7 @@ import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -19,9 +19,11 @@ from shardstream.runtime.threads import DEFAULT_TIMEOUT_SECONDS, Scope
 from shardstream.training import device as devices
 from shardstream.training.batching import BatchMaker
 from shardstream.training.collate import Collate
-from shardstream.training.dataset import ShardedIterableDataset, stream_of, tracker_of
+from shardstream.training.dataset import ShardedIterableDataset, maker_of, tracker_of
 from shardstream.training.local_workers import Counters, LocalWorkers
+from shardstream.training.outputs import check_output
 from shardstream.training.position import Pass
+from shardstream.training.replacing import ErrorBudget, Mended
 
 
 class Workers(Protocol):
@@ -47,6 +49,7 @@ class _Iteration:
     scope: Scope | None = None
     batches: Iterator[Any] | None = None
     counters: list[Counters] = field(default_factory=list)
+    budgets: dict[int, ErrorBudget] = field(default_factory=dict)  # by worker
 
 
 class BatchLoader:
@@ -63,6 +66,7 @@ class BatchLoader:
         collate_fn: Callable[[list[Any]], Any] | None,
         batch_transform: Callable[[Any], Any] | None,
         device: Any,
+        output: str,
     ) -> None:
         if not isinstance(dataset, ShardedIterableDataset):
             raise UsageError(f"StreamLoader takes a ShardedIterableDataset, not {type(dataset).__name__}.")
@@ -74,7 +78,8 @@ class BatchLoader:
         self.dataset, self.num_workers = dataset, num_workers
         self._workers, self._timeout = workers, timeout
         self._collate_fn = None if isinstance(collate_fn, Collate) else collate_fn
-        self._batch_transform = batch_transform
+        check_output(output, collate_fn=self._collate_fn, device=device, pin_memory=pin_memory)
+        self._batch_transform, self._output = batch_transform, output
         self._pin_memory, self._device = pin_memory, devices.parse_device(device)
         self._totals: Counter[str] = Counter()
         self._waited = 0.0
@@ -135,11 +140,11 @@ class BatchLoader:
             self._advance(running, min(steps, running.progress.left), skipped=True)
 
     def stats(self) -> dict[str, float]:
-        """Totals since the loader was made: records, batches, bytes, requests, retries and wait_seconds."""
+        """Totals since the loader was made: records, batches, bytes, requests, retries, replaced, wait_seconds."""
         totals = self._totals.copy()
         for counters in self._last.counters if self._last else ():
             totals.update(counters())
-        counts = {name: totals[name] for name in ("records", "batches", "bytes", "requests", "retries")}
+        counts = {name: totals[name] for name in ("records", "batches", "bytes", "requests", "retries", "replaced")}
         return {**counts, "wait_seconds": self._waited}
 
     def close(self) -> None:
@@ -188,6 +193,9 @@ class BatchLoader:
             if running.batches is None:
                 running.batches = self._start_reading(running)
             batch = next(running.batches)
+            if isinstance(batch, Mended):
+                self._count_errors(running, batch.errors)
+                batch = batch.batch
         except BaseException as error:
             self._close(running)
             if isinstance(error, StopIteration):
@@ -201,6 +209,12 @@ class BatchLoader:
         self._advance(running, 1)
         return batch
 
+    def _count_errors(self, running: _Iteration, errors: Sequence[str]) -> None:
+        position = running.progress.position
+        fresh = ErrorBudget(maker_of(self.dataset).max_errors)
+        running.budgets.setdefault(position.steps % position.topology.workers, fresh).spend(errors)
+        self._totals["replaced"] += len(errors)
+
     def _advance(self, running: _Iteration, steps: int, *, skipped: bool = False) -> None:
         tracker_of(self.dataset).advance(running.progress, steps, skipped=skipped)
         if not running.progress.left:
@@ -212,7 +226,9 @@ class BatchLoader:
         running.scope = scope = Scope(self._timeout)
         target, progress = devices.resolve(self._device), running.progress
         plan = tracker_of(self.dataset).order.plan(progress.position)
-        maker = BatchMaker(stream_of(self.dataset), self.dataset.transform, self._collate_fn, self._batch_transform)
+        maker = maker_of(
+            self.dataset, collate_fn=self._collate_fn, batch_transform=self._batch_transform, output=self._output
+        )
         batches, running.counters = self._workers.start(maker, plan, progress.rank, self.num_workers, scope)
         if pin := devices.pinner(target, self._pin_memory):
             batches = map(pin, batches)
@@ -255,6 +271,8 @@ class StreamLoader(BatchLoader):
         collate_fn: Makes a batch from a list of records, in place of `dataset.collate`.
         batch_transform: Called with each batch, before it is moved to `device`.
         device: Where to deliver tensors. For CUDA they are copied on a side stream, one batch ahead.
+        output: "torch" for dicts of tensors, "numpy" for dicts of arrays, or "arrow" for a `pyarrow.RecordBatch`. The
+            last two need no torch.
     """
 
     def __init__(
@@ -270,6 +288,7 @@ class StreamLoader(BatchLoader):
         collate_fn: Callable[[list[Any]], Any] | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         device: Any = None,
+        output: str = "torch",
     ) -> None:
         depth = whole_number("prefetch_factor", 2 if prefetch_factor is None else prefetch_factor, 1)
         super().__init__(
@@ -281,6 +300,7 @@ class StreamLoader(BatchLoader):
             collate_fn=collate_fn,
             batch_transform=batch_transform,
             device=device,
+            output=output,
         )
 
     def __enter__(self) -> StreamLoader:

@@ -19,14 +19,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-import torch
-
 from shardstream.errors import UsageError, WorkerError
 from shardstream.order.interface import Order, OrderPosition, Plan
-from shardstream.reading.lane import LaneReader
 from shardstream.runtime.memory import keep_freed_pages
 from shardstream.runtime.threads import Scope
 from shardstream.training.batching import BatchMaker
+from shardstream.training.pytorch import torch
 from shardstream.workers.messages import Channel, Message, WorkerFailure
 from shardstream.workers.processes import Worker, listen, stop_workers
 
@@ -48,7 +46,7 @@ class LocalWorkers:
         self, maker: BatchMaker, plan: Plan, rank: int, count: int, scope: Scope
     ) -> tuple[Iterator[Any], list[Counters]]:
         if not count:
-            lane = LaneReader(maker.stream, plan, rank, 0, scope, self._depth)
+            lane = maker.read(plan, rank, 0, scope, self._depth)
             in_caller = maker.runs_user_code
             batches = maker.batches(lane, plan, rank, 0) if in_caller else maker.plain_batches(lane, plan, scope, 1)
             return batches, [lane.counters]
@@ -189,7 +187,8 @@ def _stop(owner: int, workers: list[Worker]) -> None:
 def _serve(end: socket.socket, maker: BatchMaker, number: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the trainer's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    torch.set_num_threads(1)
+    if torch is not None:
+        torch.set_num_threads(1)
     inbox = listen(channel := Channel(end))
     with suppress(OSError):
         while True:
@@ -209,7 +208,7 @@ def _serve_pass(
     with Scope(timeout) as scope:
         try:
             order: Order = maker.stream.order
-            lane = LaneReader(maker.stream, plan := order.plan(position), rank, number, scope)
+            lane = maker.read(plan := order.plan(position), rank, number, scope)
             for item in maker.batches(lane, plan, rank, number) if maker.runs_user_code else lane:
                 channel.send(("item", item, lane.counters()))
                 if not inbox.empty():

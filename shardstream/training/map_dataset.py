@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import operator
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch.utils.data import Dataset
-
-from shardstream.columns.choosing import Selection
 from shardstream.datasets.mix import Mix
 from shardstream.errors import UsageError
 from shardstream.order.settings import OrderSettings
+from shardstream.reading.decoding import Requested
 from shardstream.reading.lookup import Lookup
 from shardstream.reading.stream import Stream
 from shardstream.training.batching import BatchMaker
 from shardstream.training.collate import Collate
+from shardstream.training.pytorch import Dataset, torch
 
 _ITERATION_RECORDS = 256
 
@@ -31,7 +31,7 @@ class ShardedDataset(Dataset[Any]):
         self,
         source: Any,
         *,
-        columns: Selection = None,
+        columns: Requested = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         with_ids: bool = False,
         version: int | None = None,
@@ -45,6 +45,7 @@ class ShardedDataset(Dataset[Any]):
                 source,
                 OrderSettings(),
                 columns=columns,
+                transformed=transform is not None,
                 with_ids=with_ids,
                 version=version,
                 storage_options=storage_options,
@@ -53,8 +54,8 @@ class ShardedDataset(Dataset[Any]):
 
     @property
     def collate(self) -> Callable[[list[Any]], Any]:
-        """The `collate_fn` that keeps ragged, nested and nullable columns as lists."""
-        return Collate(self._lookup.stream.schema, None, transformed=self.transform is not None)
+        """The `collate_fn` that makes the batches that StreamLoader does."""
+        return Collate(self._lookup.stream, None, transformed=self.transform is not None)
 
     def __len__(self) -> int:
         return self._lookup.stream.records
@@ -78,5 +79,11 @@ class ShardedDataset(Dataset[Any]):
             raise IndexError(f"there is no record {outside[0]}: the dataset has {size}.")
         if not numbers:
             return []
-        chunk = self._lookup.take([number % size for number in numbers])
-        return BatchMaker(self._lookup.stream, self.transform).transformed(chunk)
+        stream = self._lookup.stream
+        chunk = self._lookup.take([number % size for number in numbers], _draw() if stream.decoding.is_random else 0)
+        return BatchMaker(stream, self.transform).transformed(chunk)[0]
+
+
+def _draw() -> int:
+    """With no seed or epoch, random decoders follow the generator that a DataLoader seeds for transforms."""
+    return random.getrandbits(62) if torch is None else int(torch.randint(2**62, ()))

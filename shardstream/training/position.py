@@ -13,12 +13,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from torch.utils.data import get_worker_info
-
 from shardstream.errors import CheckpointError, UsageError
 from shardstream.order.interface import Order, OrderPosition, Plan
 from shardstream.order.settings import Topology
 from shardstream.runtime.arguments import whole_number
+from shardstream.training.pytorch import get_worker_info
 from shardstream.training.rank import RankFinder, refuse_accelerate
 from shardstream.training.shared_state import BegunPass, SharedEpochState
 

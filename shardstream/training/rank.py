@@ -8,11 +8,10 @@ import sys
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple
 
-import torch.distributed as dist
-from torch.utils.data import get_worker_info
-
 from shardstream.errors import UsageError
 from shardstream.runtime.arguments import whole_number
+from shardstream.training.pytorch import get_worker_info, torch
+from shardstream.workers.processes import usable_cpus
 
 
 class Rank(NamedTuple):
@@ -53,8 +52,8 @@ def given_rank(
 
 def find_rank() -> Rank:
     """From torch.distributed, else torch_xla if it is loaded, else RANK and WORLD_SIZE, else the only process."""
-    if dist.is_available() and dist.is_initialized():
-        return Rank(dist.get_rank(), dist.get_world_size())
+    if torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized():
+        return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
     if "torch_xla" in sys.modules:
         return _from_xla()
     names = ("RANK", "WORLD_SIZE")
@@ -62,6 +61,11 @@ def find_rank() -> Rank:
     if rank == 0 and world_size is None:  # some platforms set RANK=0 on a lone process
         world_size = 1
     return given_rank(rank, world_size, names) or Rank(0, 1)
+
+
+def core_share(workers: int) -> int:
+    """How many of this machine's cores fall to each of a rank's workers."""
+    return max(1, usable_cpus() // max(1, _from_environment("LOCAL_WORLD_SIZE") or 1) // workers)
 
 
 def _from_xla() -> Rank:

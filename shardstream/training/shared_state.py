@@ -20,10 +20,9 @@ from multiprocessing import reduction
 from multiprocessing.context import get_spawning_popen
 from typing import Any, NamedTuple
 
-from torch.utils.data import get_worker_info
-
 from shardstream.order.interface import Order, OrderPosition
 from shardstream.runtime import forks
+from shardstream.training.pytorch import get_worker_info
 
 _SIZE_LIMIT = 2**20
 _PASSES_KEPT = 4

@@ -188,7 +188,7 @@ def test_a_missing_source_and_an_unwritable_page(tmp_path):
     assert "cannot be written" in text("inspect", numbered(tmp_path, [1]), "--html", tmp_path / "no" / "x.html", code=1)
 
 
-def test_only_bench_needs_torch(tmp_path):
+def test_no_command_needs_torch(tmp_path):
     script = """
 import sys
 sys.modules["torch"] = sys.modules["PIL"] = None
@@ -198,7 +198,7 @@ for name in ("inspect", "verify", "bench"):
 assert not {"pyarrow", "numpy", "ray"} & set(sys.modules)
 run("inspect", sys.argv[1], "--batch-size", 2, "--html", sys.argv[1] + ".html")
 run("verify", sys.argv[1])
-assert "pip install torch" in text("bench", sys.argv[1], code=1)
+assert "The GPU would wait" in text("bench", sys.argv[1], "--step-time", "0")
 """
     root = __file__.rpartition("/tests/")[0]
     subprocess.run([sys.executable, "-c", script, numbered(tmp_path / "data", [10])], check=True, cwd=root)

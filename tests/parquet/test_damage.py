@@ -79,7 +79,7 @@ def test_a_bad_checksum_is_fetched_again(tmp_path, serve, name, streamed_records
     for number in range(len(blocks)):
         window.fetch(number)
     window.seal()
-    assert exactly(values_of(window.take(0, 1000), catalog.manifest.schema)) == exactly(read(tmp_path))
+    assert exactly(values_of(window.take(slice(1000)), catalog.manifest.schema)) == exactly(read(tmp_path))
     assert sum(request.fault == "flip" for request in server.log) == 2
 
 

@@ -159,9 +159,9 @@ def test_any_blocks_in_any_order(tmp_path, seed):
     for number in random.permutation(4):
         window.fetch(number)
     window.seal()
-    for values in values_of(window.take(0, 5), schema).values():
+    for values in values_of(window.take(slice(5)), schema).values():
         values[0] = values[1]  # a batch is the caller's to change
-    assert exactly(values_of(window.take(0, 200), schema)) == exactly(picked(expected, held[order[:200]]))
+    assert exactly(values_of(window.take(slice(200)), schema)) == exactly(picked(expected, held[order[:200]]))
 
 
 def _peak_of_window(catalog, blocks, reader=None):
@@ -174,7 +174,7 @@ def _peak_of_window(catalog, blocks, reader=None):
         window.fetch(number)
         sizes.append(pa.total_allocated_bytes())
     window.seal()
-    return max([*sizes, pa.total_allocated_bytes()]) + sum(own), values_of(window.take(0, 1), reader.schema)
+    return max([*sizes, pa.total_allocated_bytes()]) + sum(own), values_of(window.take(slice(1)), reader.schema)
 
 
 @pytest.mark.parametrize("kind", ["numbers", "blobs", "ragged", "nullable"])

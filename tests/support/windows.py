@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardstream.columns.buffers import ByteSlices
+from shardstream.columns.buffers import ByteSlices, CodedStrings
 from shardstream.columns.values import to_values
 
 
@@ -10,6 +10,7 @@ def values_of(columns, schema):
     """What a window gave, as Python values. Each column must have come as the buffer that its type calls for."""
     assert list(columns) == [column.name for column in schema]
     for column, values in zip(schema, columns.values(), strict=True):
+        values = values.decoded() if isinstance(values, CodedStrings) else values
         if column.dense:
             assert values.dtype == column.numpy and values.shape[1:] == column.shape
             assert isinstance(values, np.ndarray) and values.flags.writeable and values.flags.c_contiguous
@@ -24,4 +25,4 @@ def take(reader, blocks, order=None):
     for number in range(len(blocks)):
         window.fetch(number)
     window.seal()
-    return values_of(window.take(0, len(order)), reader.schema)
+    return values_of(window.take(slice(len(order))), reader.schema)

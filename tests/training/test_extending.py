@@ -27,7 +27,7 @@ def test_a_stage_gets_buffers_of_every_type_also_from_a_mix_of_formats(tmp_path)
     folders = [write_dataset(tmp_path / format, format, [[batch]] * 2, schema) for format in ("parquet", "tfrecord")]
     data = ShardedIterableDataset(Mix(dict.fromkeys(folders, 1)), batch_size=12, shuffle=True, with_ids=True)
     seen = []
-    stream_of(data).stages.insert(0, lambda chunk: seen.append(chunk.columns) or chunk)
+    stream_of(data).stages.insert(0, lambda chunk, map: seen.append(chunk.columns) or chunk)
     (found,) = StreamLoader(data)
     for column in schema:
         kind = np.ndarray if column.dense else ByteSlices if column.is_bytes else pa.Array

@@ -95,7 +95,7 @@ class DatasetReader(SourceReader):
                 window = self._reader.window([block], start - block.start + np.arange(count))
                 window.fetch(0)
                 window.seal()
-                batch = to_batch(window.take(0, count), manifest.schema)
+                batch = to_batch(window.take(slice(count)), manifest.schema)
                 place = record_places(name, base + start)
                 yield SourceBatch(batch, place, size * count // records, manifest.schema)
 

@@ -6,6 +6,7 @@ Threads `put` the pieces of a column, each at the number of its first record. `s
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -15,16 +16,18 @@ import pyarrow as pa
 from shardstream.columns.arrays import (
     byte_spans,
     dense_view,
-    flatten,
+    item_view,
     list_lengths,
     make_lists,
+    make_numbers,
     null_mask,
-    without_nulls,
+    number_slots,
 )
-from shardstream.columns.buffers import ByteSlices, Values
+from shardstream.columns.buffers import ByteSlices, CodedStrings, Dictionary, Values
 from shardstream.columns.casting import cast
 from shardstream.columns.converting import check_values
 from shardstream.columns.schema import Column, is_string
+from shardstream.formats.parquet.dictionaries import Codes
 from shardstream.formats.parquet.layout import Blobs, Rows, is_wide, item_bytes
 from shardstream.native.kernels import OFFSET_BITS, join_slices, scatter
 from shardstream.runtime.memory import Allocate
@@ -39,7 +42,7 @@ class ColumnBuffer(Protocol):
 
     def seal(self) -> None: ...
 
-    def take(self, start: int, stop: int) -> Values: ...
+    def take(self, rows: slice | np.ndarray) -> Values: ...
 
 
 def make_buffer(column: Column, records: int, order: np.ndarray, allocate: Allocate) -> ColumnBuffer:
@@ -47,8 +50,12 @@ def make_buffer(column: Column, records: int, order: np.ndarray, allocate: Alloc
         return WideBuffer(column, order, allocate)
     if column.dense:
         return DenseBuffer(column, records, order, allocate)
-    if (column.shape == (None,) and column.numpy is not None) or (not column.shape and is_string(column.dtype)):
+    if column.numpy is not None and not column.shape:
+        return NullableBuffer(column, records, order, allocate)
+    if column.numpy is not None and column.shape == (None,):
         return SliceBuffer(column, records, order, allocate)
+    if is_string(column.dtype) and not column.shape:
+        return StringBuffer(column, records, order, allocate)
     return ArrowBuffer(column, order)
 
 
@@ -84,21 +91,44 @@ class DenseBuffer:
         out = self.data[: len(order)] if len(order) <= len(cached) else None
         self.data, self._order = _gather(cached, order, out), None
 
-    def take(self, start: int, stop: int) -> np.ndarray:
-        return self.data[start:stop].copy() if self._order is None else _gather(self.data, self._order[start:stop])
+    def take(self, rows: slice | np.ndarray) -> np.ndarray:
+        if self._order is None and isinstance(rows, slice):
+            return self.data[rows].copy()
+        return _gather(self.data, rows if self._order is None else self._order[rows])  # type: ignore[arg-type]
 
 
-def take_all(buffers: Mapping[str, ColumnBuffer], start: int, stop: int) -> dict[str, Any]:
+class NullableBuffer:
+    """Single numbers with nulls, as a dense column of slots and one that says which of them are valid."""
+
+    def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
+        self._dtype = column.dtype
+        self._slots = DenseBuffer(Column(column.name, column.dtype), records, order, allocate)
+        self._valid = DenseBuffer(Column(column.name, pa.bool_()), records, order, allocate)
+
+    def put(self, at: int, array: pa.Array) -> None:
+        slots, valid = number_slots(array)
+        self._slots.room(at, at + len(array))[:] = slots
+        self._valid.room(at, at + len(array))[:] = True if valid is None else valid
+
+    def seal(self) -> None:
+        self._slots.seal()
+        self._valid.seal()
+
+    def take(self, rows: slice | np.ndarray) -> pa.Array:
+        return make_numbers(self._slots.take(rows), self._valid.take(rows), self._dtype)
+
+
+def take_all(buffers: Mapping[str, ColumnBuffer], rows: slice | np.ndarray) -> dict[str, Any]:
     """Each buffer's `take`. Those in order are copied in one call: for each alone, the GIL would cost more."""
     ordered = {name: b.data for name, b in buffers.items() if isinstance(b, DenseBuffer) and b.in_order}
-    if not ordered:
-        return {name: buffer.take(start, stop) for name, buffer in buffers.items()}
-    parts = tuple(data[start:stop] for data in ordered.values())
+    if not ordered or not isinstance(rows, slice):
+        return {name: buffer.take(rows) for name, buffer in buffers.items()}
+    parts = tuple(data[rows] for data in ordered.values())
     outs = dict(zip(ordered, map(np.empty_like, parts), strict=True))
     slices = np.empty((len(parts), 2), np.int64)
     slices[:, 0], slices[:, 1] = np.arange(len(parts)) << OFFSET_BITS, [part.nbytes for part in parts]
     scatter(parts, slices, [*outs.values()])
-    return {name: outs[name] if name in outs else buffer.take(start, stop) for name, buffer in buffers.items()}
+    return {name: outs[name] if name in outs else buffer.take(rows) for name, buffer in buffers.items()}
 
 
 def _gather(data: np.ndarray, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
@@ -133,8 +163,8 @@ class WideBuffer:
         self._slices = np.full((len(pieces), 2), math.prod(self._shape) * item_bytes(self._column.dtype), np.int64)
         self._slices[:, 0] = pieces << OFFSET_BITS | (self._order - firsts[pieces]) * strides[pieces]
 
-    def take(self, start: int, stop: int) -> np.ndarray:
-        slices = self._slices[start:stop]
+    def take(self, rows: slice | np.ndarray) -> np.ndarray:
+        slices = self._slices[rows]
         out = np.empty((len(slices), *self._shape), self._column.numpy)
         join_slices(self._chunks, slices, out.reshape(-1).view(np.uint8))
         return out
@@ -146,41 +176,92 @@ class SliceBuffer:
     def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
         self._column = column
         self._order = order
-        self._pieces: dict[int, Any] = {}
-        # Each record's first item in its piece, which has under 2**31, and its number of items, or -1 for a null.
-        self._spans = _array(allocate, (records, 2), np.int32)
+        self._pieces: list[Any] = []
+        self._lock = threading.Lock()
+        # Each record's first item in its piece, which has under 2**31; its items, or -1 for a null; and its piece.
+        self._spans = _array(allocate, (records, 3), np.int32)
+
+    def _keep(self, piece: Any) -> int:
+        with self._lock:
+            self._pieces.append(piece)
+            return len(self._pieces) - 1
 
     def put(self, at: int, array: pa.Array) -> None:
         spans = self._spans[at : at + len(array)]
         if isinstance(array, Blobs):
-            self._pieces[at], spans[:, 0], spans[:, 1] = array.data, array.starts, array.lengths
+            spans[:, 0], spans[:, 1], spans[:, 2] = array.starts, array.lengths, self._keep(array.data)
             return
         if self._column.shape:
-            self._pieces[at] = flatten(without_nulls(array), self._column)[0]
+            piece = item_view(array.flatten(), self._column)
             offsets = np.append(0, list_lengths(array).cumsum())
         else:
-            self._pieces[at], offsets = byte_spans(array)
+            piece, offsets = byte_spans(array)
             if not self._column.is_bytes:
                 check_values(array, self._column)
-        spans[:, 0], spans[:, 1] = offsets[:-1], np.diff(offsets)
+        spans[:, 0], spans[:, 1], spans[:, 2] = offsets[:-1], np.diff(offsets), self._keep(piece)
         if array.null_count:
             spans[null_mask(array), 1] = -1
 
     def seal(self) -> None:
-        self._firsts = np.array(sorted(self._pieces), np.int64)
-        self._chunks = tuple(self._pieces[first] for first in self._firsts.tolist())
+        self._chunks = tuple(self._pieces)
 
-    def take(self, start: int, stop: int) -> Values:
-        rows, dtype = self._order[start:stop], self._column.numpy
-        slices = _gather(self._spans, rows).astype(np.int64)
-        if dtype is not None:
-            slices *= dtype.itemsize
-        slices[:, 0] |= (self._firsts.searchsorted(rows, side="right") - 1) << OFFSET_BITS
-        values = ByteSlices(self._chunks, slices)
+    def take(self, rows: slice | np.ndarray) -> Values:
+        dtype, spans = self._column.numpy, _gather(self._spans, self._order[rows])
+        values = ByteSlices(self._chunks, _to_slices(spans, 1 if dtype is None else dtype.itemsize))
         if dtype is None:
             return values if self._column.is_bytes else values.to_arrow().view(pa.large_string())
         data, lengths = values.joined()
-        return make_lists(lengths // dtype.itemsize, pa.array(data.view(dtype)), slices[:, 1] < 0, large=True)
+        return make_lists(lengths // dtype.itemsize, pa.array(data.view(dtype)), spans[:, 1] < 0, large=True)
+
+
+def _to_slices(spans: np.ndarray, item_bytes: int) -> np.ndarray:
+    starts, lengths, pieces = spans.T.astype(np.int64, order="C")
+    return np.stack([pieces << OFFSET_BITS | starts * item_bytes, lengths * item_bytes], axis=1)
+
+
+class StringBuffer(SliceBuffer):
+    """Strings that all came as codes stay codes, into the window's dictionaries laid end to end."""
+
+    def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
+        super().__init__(column, records, order, allocate)
+        self._coded: dict[int, Codes] = {}
+        self._codes: DenseBuffer | None = None
+
+    def put(self, at: int, array: pa.Array) -> None:
+        if isinstance(array, Codes):
+            self._coded[at] = array
+        else:
+            super().put(at, array)
+
+    def seal(self) -> None:
+        only_codes, firsts, tables, size = not self._pieces, {}, [], 0
+        for piece in self._coded.values():
+            if id(piece.dictionary) not in firsts:
+                data, offsets = byte_spans(piece.dictionary)
+                tables.append(
+                    np.stack([offsets[:-1], np.diff(offsets), np.full(len(offsets) - 1, self._keep(data))], 1)
+                )
+                firsts[id(piece.dictionary)], size = size, size + len(piece.dictionary)
+        super().seal()
+        entries = np.concatenate([*tables, [[0, -1, 0]]], dtype=np.int32)  # the code of a null, -1, picks the last
+        # In a look-up few records are wanted, and it is cheaper to handle those than every entry.
+        if tables and only_codes and size <= len(self._order):
+            room = self._spans.reshape(-1).view(np.uint8)
+            self._codes = DenseBuffer(Column("", pa.int32()), len(self._spans), self._order, lambda size: room[:size])
+            slices = ByteSlices(self._chunks, _to_slices(entries, 1))
+            self._dictionary = Dictionary(slices, len(self._order), text=not self._column.is_bytes)
+        for at, piece in self._coded.items():
+            codes = piece.codes + (piece.codes >= 0) * np.int32(firsts[id(piece.dictionary)])
+            if self._codes is None:
+                _gather(entries, codes, self._spans[at : at + len(codes)])
+            else:
+                self._codes.room(at, at + len(codes))[:] = codes
+        self._coded.clear()
+        if self._codes is not None:
+            self._codes.seal()
+
+    def take(self, rows: slice | np.ndarray) -> Values:
+        return super().take(rows) if self._codes is None else CodedStrings(self._dictionary, self._codes.take(rows))
 
 
 class ArrowBuffer:
@@ -213,8 +294,8 @@ class ArrowBuffer:
                 self._pieces[run[0]] = pa.concat_arrays([self._pieces.pop(first) for first in run])
         self._firsts = np.array([run[0] for run in runs], np.int64)
 
-    def take(self, start: int, stop: int) -> pa.Array:
-        rows, dtype = self._order[start:stop], self._column.large_arrow
+    def take(self, rows: slice | np.ndarray) -> pa.Array:
+        rows, dtype = self._order[rows], self._column.large_arrow
         pieces = self._firsts.searchsorted(rows, side="right") - 1
         by_piece = np.argsort(pieces, kind="stable")
         groups = np.split(rows[by_piece], np.bincount(pieces, minlength=len(self._firsts)).cumsum()[:-1])

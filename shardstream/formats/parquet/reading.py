@@ -12,17 +12,19 @@ import numpy as np
 
 from shardstream.columns.buffers import Columns
 from shardstream.columns.schema import Schema
-from shardstream.formats import Block, Map, fetched_together
+from shardstream.formats import Block, fetched_together
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet.buffers import make_buffer, take_all
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.shard import Arrays, OpenShard
 from shardstream.runtime.memory import Allocate, from_heap
+from shardstream.runtime.threads import Map
 
 SHARD_CACHE_BYTES = 48 * 2**20
 FOOTER_CACHE_BYTES = 48 * 2**20
-STREAM_BATCH_BYTES = 2**20
+BATCH_BYTES = 2**20, 8 * 2**20  # the least and the most that is decoded at once from a row group that is streamed
+_COLUMN_BYTES = 256 * 2**10  # of such a batch: each column of each batch costs several calls
 _PARSED_BYTES_PER_CHUNK = 1000
 
 
@@ -36,9 +38,9 @@ def footer_cache() -> SharedCache[Footer]:
 class RowGroupCursor:
     """A place in a row group that is read front to back."""
 
-    def __init__(self, shard: OpenShard, group: int, batch_bytes: int = STREAM_BATCH_BYTES) -> None:
+    def __init__(self, shard: OpenShard, group: int) -> None:
         self.position = int(shard.starts[group])
-        self._batches = shard.stream(group, batch_bytes)
+        self._batches = shard.stream(group, min(max(BATCH_BYTES[0], _COLUMN_BYTES * len(shard.schema)), BATCH_BYTES[1]))
         self._arrays: Arrays = {}
         self._first = self._end = self.position  # the records that `_arrays` holds
 
@@ -77,7 +79,7 @@ class ParquetReader:
     def shard(self, number: int) -> OpenShard:
         catalog = self.catalog
         return self._shards.get(
-            number, lambda: OpenShard(catalog, catalog.manifest.shard(number), self.schema, self._footers)
+            number, lambda: OpenShard(catalog, catalog.manifest.shard(number), self.schema, self._footers, codes=True)
         )
 
     def window(self, blocks: Sequence[Block], order: np.ndarray, allocate: Allocate = from_heap) -> ParquetWindow:
@@ -153,5 +155,5 @@ class ParquetWindow:
     def seal(self, map: Map = map) -> None:
         list(map(lambda buffer: buffer.seal(), self._buffers.values()))
 
-    def take(self, start: int, stop: int) -> Columns:
-        return take_all(self._buffers, start, stop)
+    def take(self, rows: slice | np.ndarray) -> Columns:
+        return take_all(self._buffers, rows)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardstream.columns.converting import convert
-from shardstream.columns.schema import Column, Schema
+from shardstream.columns.schema import Column, Schema, is_string
 from shardstream.errors import DamagedError, NotFoundError, SchemaError
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.damage import RESTORE, missing
+from shardstream.formats.parquet.dictionaries import Dictionaries
 from shardstream.formats.parquet.footer import MAGIC, MAX_FOOTER_BYTES, Footer, cut_footer, decoding, open_file
 from shardstream.formats.parquet.index import ParquetIndex, decode_index
 from shardstream.formats.parquet.int96 import exact_times
@@ -54,9 +56,14 @@ def name_groups(place: str, groups: Sequence[int]) -> str:
 
 
 class OpenShard:
-    """Reads the row groups of one shard. It keeps the footer unparsed: parsed ones are larger, and cached apart."""
+    """Reads the row groups of one shard. It keeps the footer unparsed: parsed ones are larger, and cached apart.
 
-    def __init__(self, catalog: Catalog, shard: Shard, schema: Schema, footers: SharedCache[Footer]) -> None:
+    With `codes`, strings that the file keeps in a dictionary may come back as `Codes`.
+    """
+
+    def __init__(
+        self, catalog: Catalog, shard: Shard, schema: Schema, footers: SharedCache[Footer], *, codes: bool = False
+    ) -> None:
         self.shard = shard
         self.place = catalog.data.locate(shard.path)
         self._store = catalog.data
@@ -71,24 +78,24 @@ class OpenShard:
         self.starts = np.concatenate([[0], np.cumsum(self.rows)])
         if not np.array_equal(np.unique(self.starts), shard.unit_starts()):
             raise DamagedError(f"{self.place}: its row groups are not those that the manifest lists. {RESTORE}")
-        self._schema = schema
+        self.schema = schema
         plain = self.index.plain if self.index else {}
         self._plain = [plain[c.name] for c in schema if c.name in plain and can_copy_plain(plain[c.name][1], c)]
         wanted = {column.name: column for column in schema}
         self._verbatim = [verbatim_bytes(column, wanted[column.name]) for _, column in self._plain]
         names = {column.name for _, column in self._plain}
         self._parsed = [column for column in schema if column.name not in names]
-
+        self._codes = codes and not (self.index and self.index.written)  # our writer makes no dictionaries
         self._blob, self._wide = self._blob_column(), self._wide_column()
 
     def _dominates(self, column: Column) -> bool:
         """Whether keeping all that is fetched, for this column's sake, wastes little."""
         decoded = self.shard.decoded
-        return decoded.get(column.name, 0) >= _BLOB_SHARE * sum(decoded.get(c.name, 0) for c in self._schema)
+        return decoded.get(column.name, 0) >= _BLOB_SHARE * sum(decoded.get(c.name, 0) for c in self.schema)
 
     def _wide_column(self) -> Column | None:
         """The plain column, if there is one, whose large rows can be left where they are."""
-        wanted = {column.name: column for column in self._schema}
+        wanted = {column.name: column for column in self.schema}
         for (_, column), width in zip(self._plain, self._verbatim, strict=True):
             as_it_is = width or (
                 is_raw(column) and np.dtype(column.numpy).newbyteorder("<") == wanted[column.name].numpy
@@ -212,7 +219,7 @@ class OpenShard:
 
         Large values may then come back as `Blobs` or `Rows`, in memory from `allocate`.
         """
-        plain, parsed = (self._plain, self._parsed) if room is not None else ([], self._schema)
+        plain, parsed = (self._plain, self._parsed) if room is not None else ([], self.schema)
         leaves = [leaf for leaf, _ in plain] + self._leaves(parsed)
         spans = [self._spans(group, leaves) for group in groups]
         ranges = merge_spans(span for found in spans for span in found)
@@ -259,6 +266,13 @@ class OpenShard:
         stored = self.footer.leaves if columns else {}
         return [leaf for column in columns for leaf in stored.get(column.name, ())]
 
+    def _dictionaries(
+        self, file: HeldFile | StreamedFile, metadata: pq.FileMetaData, numbers: Sequence[int], wanted: bool
+    ) -> Dictionaries:
+        stored = self.footer.leaves if wanted else {}
+        strings = [c.name for c in self._parsed if is_string(c.arrow) and len(stored.get(c.name, ())) == 1]
+        return Dictionaries(file.slice, metadata, numbers, {name: stored[name][0] for name in strings})
+
     def _passes(self, columns: Sequence[Column]) -> list[tuple[list[int], dict[str, Any]]]:
         """The leaves and options of each pass over the file. INT96 times take a second one: see `exact_times`."""
         checked = not (self.index and self.index.written)
@@ -274,14 +288,23 @@ class OpenShard:
         rows = int(self.rows[groups].sum())
         with decoding(self.where(groups)):
             metadata, numbers = self._metadata(groups)
-            tables = [
-                open_file(held, metadata, **options).read_row_groups(numbers, leaves, use_threads=False)
-                for leaves, options in self._passes(columns)
-            ]
-            return self._converted(tables, columns, rows, groups)
+            for codes in (self._codes, False):
+                coded = self._dictionaries(held, metadata, numbers, codes)
+                tables = []
+                for leaves, options in self._passes(columns):
+                    reader = open_file(held, metadata, read_dictionary=coded.leaves, **options)
+                    tables.append(reader.read_row_groups(numbers, leaves, use_threads=False))
+                if coded.are_sound(tables):
+                    break
+            return self._converted(tables, columns, rows, groups, coded)
 
     def _converted(
-        self, tables: Sequence[pa.Table], columns: Sequence[Column], rows: int, groups: Sequence[int]
+        self,
+        tables: Sequence[pa.Table],
+        columns: Sequence[Column],
+        rows: int,
+        groups: Sequence[int],
+        coded: Dictionaries,
     ) -> Arrays:
         if any(table.num_rows != rows for table in tables):
             raise DamagedError(f"{self.where(groups)}: it does not hold the rows that the footer counts. {RESTORE}")
@@ -294,7 +317,8 @@ class OpenShard:
                     pieces = [exact_times(found[0].combine_chunks(), found[1].combine_chunks(), column)]
                 else:
                     pieces = found[0].chunks if found else [self._absent(column, rows)]
-                arrays[column.name] = [convert(piece, column) for piece in pieces if len(piece)]
+                fitted = coded.codes if column.name in coded else convert
+                arrays[column.name] = [fitted(piece, column) for piece in pieces if len(piece)]
         return arrays
 
     def _absent(self, column: Column, rows: int) -> pa.Array:
@@ -308,21 +332,36 @@ class OpenShard:
     def stream(self, group: int, batch_bytes: int) -> Generator[tuple[int, Arrays], None, None]:
         """One row group in batches of bounded size, each with its number of rows."""
         left, step = int(self.rows[group]), max(int(batch_bytes / self.record_bytes(group)), 1)
-        passes = []
         with decoding(self.where([group])):
-            metadata, numbers = self._metadata([group])
-            for leaves, options in self._passes(self._schema):
-                file = StreamedFile(
-                    self.shard.bytes, self._spans(group, leaves), partial(self._refetch, groups=[group])
-                )
-                reader = open_file(file, metadata, buffer_size=_STREAM_BUFFER_BYTES, **options)
-                passes.append(reader.iter_batches(step, numbers, leaves, use_threads=False))
-            while left:
-                batches = [next(batches, None) for batches in passes]
-                tables = [pa.table({}) if batch is None else pa.Table.from_batches([batch]) for batch in batches]
+            for codes in (self._codes, False):
+                coded, batches = self._batches(group, step, codes)
+                if coded.are_sound(tables := next(batches)):
+                    break
+            while True:
                 rows = min(max(tables[0].num_rows, 1) if tables else step, left)
-                yield rows, self._converted(tables, self._schema, rows, [group])
-                left -= rows
+                yield rows, self._converted(tables, self.schema, rows, [group], coded)
+                if not (left := left - rows):
+                    return
+                tables = next(batches)
+
+    def _batches(self, group: int, rows: int, codes: bool) -> tuple[Dictionaries, Iterator[list[pa.Table]]]:
+        """Each batch is a table for each pass. Past the row group's end the tables are empty."""
+        metadata, numbers = self._metadata([group])
+        passes = self._passes(self.schema)
+        fetch = partial(self._refetch, groups=[group])
+        files = [StreamedFile(self.shard.bytes, self._spans(group, leaves), fetch) for leaves, _ in passes]
+        coded = self._dictionaries(files[0] if files else HeldFile(0, [], []), metadata, numbers, codes)
+        readers = [
+            open_file(
+                file, metadata, buffer_size=_STREAM_BUFFER_BYTES, read_dictionary=coded.leaves, **options
+            ).iter_batches(rows, numbers, leaves, use_threads=False)
+            for file, (leaves, options) in zip(files, passes, strict=True)
+        ]
+
+        def table(batch: pa.RecordBatch | None) -> pa.Table:
+            return pa.table({}) if batch is None else pa.Table.from_batches([batch])
+
+        return coded, ([table(next(reader, None)) for reader in readers] for _ in count())
 
     def _refetch(self, start: int, end: int, groups: Sequence[int]) -> pa.Buffer:
         return self._store.rechecking(lambda: self._fetch(start, end, groups))
@@ -332,5 +371,5 @@ class OpenShard:
         segments = self.shard.segments
         ends = np.cumsum([segment.records for segment in segments])
         here = segments[int(ends.searchsorted(self.starts[group], side="right"))]
-        chosen = sum(self.shard.decoded.get(column.name, 0) for column in self._schema)
+        chosen = sum(self.shard.decoded.get(column.name, 0) for column in self.schema)
         return max(here.bytes / here.records * chosen / max(sum(segment.bytes for segment in segments), 1), 8.0)

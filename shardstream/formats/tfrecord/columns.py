@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.arrays import make_arrays, make_lists
+from shardstream.columns.arrays import make_arrays, make_lists, make_numbers
 from shardstream.columns.buffers import ByteSlices, Values, from_arrow
 from shardstream.columns.casting import cast_numbers
 from shardstream.columns.converting import check_values, convert, reshape
@@ -41,6 +41,8 @@ class ColumnReader:
         self._kind, self.dtype = self._decode_as()
         self._single = self._kind == Kind.BYTES and wanted.is_bytes
         self.dense = wanted.dense and self._section == Section.CONTEXT and self._kind != Kind.BYTES
+        numbers = self._kind in (Kind.INTS, Kind.FLOATS) and wanted.numpy is not None
+        self._plain = numbers and wanted.shape in ((), (None,))  # as Arrow holds them too, but for the nulls
         self.slots = [self._slot()]
         reshaped = len(wanted.shape) != len(stored.shape) and not pa.types.is_null(self._element)
         if layout.has_shape_feature(stored) and (self._nested or not reshaped):
@@ -112,6 +114,8 @@ class ColumnReader:
                 return values
             return self._delivered(from_json(values.to_list(), self.stored.arrow, self.wanted.name))
         counts = counts[~absent]
+        if self._plain and shape is None:
+            return self._plain_numbers(self._exactly(np.frombuffer(values, self.dtype)), counts, absent)
         if self._kind == Kind.RAW:
             if (odd := counts % self.dtype.itemsize).any():
                 raise self.mismatch(f"a value of {counts[odd > 0][0]} bytes")
@@ -119,6 +123,16 @@ class ColumnReader:
         shaped = replace(self.wanted, shape=self.stored.shape) if self._nested else self.wanted
         shapes = reshape(counts, shaped) if shape is None else self._stated_shapes(shape, counts)
         return self._delivered(make_arrays(self._items(values), shapes, absent))
+
+    def _plain_numbers(self, numbers: np.ndarray, counts: np.ndarray, absent: np.ndarray) -> pa.Array:
+        """`numbers` and `counts` are those of the records that have the column."""
+        if not self.wanted.shape:
+            self._check_counts(counts, 1)
+        present = counts if self.wanted.shape else numbers
+        (spread := np.zeros(len(absent), present.dtype))[~absent] = present
+        if self.wanted.shape:
+            return make_lists(spread, pa.array(numbers), absent, large=True)
+        return make_numbers(spread, ~absent, self.wanted.dtype)
 
     def _items(self, values: Any) -> pa.Array:
         if pa.types.is_null(self._element):

@@ -11,7 +11,7 @@ import numpy as np
 from shardstream.columns.buffers import Columns, join
 from shardstream.columns.schema import Schema
 from shardstream.errors import DamagedError, DataError, NotFoundError
-from shardstream.formats import Block, Map, fetched_together
+from shardstream.formats import Block, fetched_together
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.damage import missing
@@ -21,6 +21,7 @@ from shardstream.formats.tfrecord.index import TFRecordIndex, load_index
 from shardstream.formats.tfrecord.layout import RECORD, decode_layout
 from shardstream.native.codec import OFFSET_BITS
 from shardstream.runtime.memory import Allocate, from_heap
+from shardstream.runtime.threads import Map
 
 _INDEX_CACHE_BYTES = 24 * 2**20
 _KEPT_DECODERS = 64
@@ -110,8 +111,8 @@ class TFRecordWindow:
         self._groups = np.array([numbers.setdefault(fetched.decoder, len(numbers)) for fetched in self._fetched])
         self._decoders = list(numbers)
 
-    def take(self, start: int, stop: int) -> Columns:
-        rows = self._order[start:stop]
+    def take(self, rows: slice | np.ndarray) -> Columns:
+        rows = self._order[rows]
         try:
             return self._decode(rows)
         except DataError as error:

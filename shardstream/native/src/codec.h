@@ -28,8 +28,9 @@ void choose_varints(bool special);
 /* Decode up to `room` leading varints of at most four bytes. It may stop early, even before the first. */
 extern size_t (*take_short_varints)(Cursor *c, uint8_t *out, size_t room);
 
-/* crc32.c. `extend_crc32` may be called only if `prepare_crc32` has returned true. */
+/* crc32.c. Call `prepare_crc32` first, and `extend_crc32` only if that has returned true. */
 bool prepare_crc32(void);
+uint32_t short_crc32(const uint8_t *data, size_t size);
 uint32_t extend_crc32(uint32_t crc, const uint8_t *data, size_t size);
 
 /* memory.c */
@@ -55,8 +56,12 @@ bool pin_writable(PyObject *pins, PyObject *object, Vector *memory);
 PyObject *kernel_to_strings(PyObject *module, PyObject *args);
 PyObject *kernel_join_slices(PyObject *module, PyObject *args);
 PyObject *kernel_scatter(PyObject *module, PyObject *args);
+PyObject *kernel_hash_slices(PyObject *module, PyObject *args);
 PyObject *kernel_crc32c(PyObject *module, PyObject *args);
 PyObject *kernel_crc32(PyObject *module, PyObject *args);
+
+/* resample.c */
+PyObject *kernel_resample(PyObject *module, PyObject *args);
 
 /* frames.c */
 bool payload_at(Cursor chunk, uint64_t offset, Cursor *payload);

@@ -1,19 +1,39 @@
-/* zlib's CRC-32, which is a shard's checksum, by carry-less multiplication. Where the CPU lacks that, zlib does it. */
+/* zlib's CRC-32. Strings are hashed with tables. A shard's checksum uses carry-less multiplication, or where the CPU
+ * lacks that, zlib itself. */
 #include "codec.h"
 
-#if defined(X86_DISPATCH)
-#include <immintrin.h>
-#define FOLDING __attribute__((target("pclmul")))
 #define POLYNOMIAL 0xedb88320u
-enum { LANES = 8, STRIDE = 16 * LANES };
 
-static uint32_t table[256];
-static uint64_t over_stride[2], over_lane[2];
+static uint32_t tables[8][256]; /* the CRC of a byte that so many zero bytes follow */
 
 static uint32_t shifted(uint32_t crc, int bits) {
     while (bits--) crc = crc >> 1 ^ (crc & 1 ? POLYNOMIAL : 0);
     return crc;
 }
+
+static void fill_tables(void) {
+    for (int n = 0; n < 8; n++)
+        for (uint32_t byte = 0; byte < 256; byte++) tables[n][byte] = shifted(byte, 8 * (n + 1));
+}
+
+static uint32_t by_table(uint32_t crc, const uint8_t *data, size_t size) {
+    for (; size >= 8; data += 8, size -= 8) {
+        uint64_t word = load64(data) ^ crc;
+        crc = 0;
+        for (int n = 0; n < 8; n++) crc ^= tables[7 - n][word >> 8 * n & 0xff];
+    }
+    for (; size; data++, size--) crc = crc >> 8 ^ tables[0][(crc ^ *data) & 0xff];
+    return crc;
+}
+
+uint32_t short_crc32(const uint8_t *data, size_t size) { return ~by_table(~0u, data, size); }
+
+#if defined(X86_DISPATCH)
+#include <immintrin.h>
+#define FOLDING __attribute__((target("pclmul")))
+enum { LANES = 8, STRIDE = 16 * LANES };
+
+static uint64_t over_stride[2], over_lane[2];
 
 static void fill_fold(uint64_t factors[2], int bytes) { /* x to these two powers */
     factors[0] = shifted(0x80000000u, 8 * bytes + 31);
@@ -21,15 +41,10 @@ static void fill_fold(uint64_t factors[2], int bytes) { /* x to these two powers
 }
 
 bool prepare_crc32(void) {
-    for (uint32_t byte = 0; byte < 256; byte++) table[byte] = shifted(byte, 8);
+    fill_tables();
     fill_fold(over_stride, STRIDE);
     fill_fold(over_lane, 16);
     return __builtin_cpu_supports("pclmul");
-}
-
-static uint32_t by_table(uint32_t crc, const uint8_t *data, size_t size) {
-    for (; size; data++, size--) crc = crc >> 8 ^ table[(crc ^ *data) & 0xff];
-    return crc;
 }
 
 INLINE __m128i load128(const void *data) { return _mm_loadu_si128(data); }
@@ -52,6 +67,6 @@ FOLDING uint32_t extend_crc32(uint32_t crc, const uint8_t *data, size_t size) {
     return ~by_table(by_table(0, folded, 16), data, size);
 }
 #else
-bool prepare_crc32(void) { return false; }
+bool prepare_crc32(void) { return fill_tables(), false; }
 uint32_t extend_crc32(uint32_t crc, const uint8_t *data, size_t size) { abort(); }
 #endif

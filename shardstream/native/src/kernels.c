@@ -2,6 +2,7 @@
 #include "codec.h"
 
 enum { LARGE_COPY = 1 << 16 }; /* below this, getting the GIL back takes longer than the work */
+enum { LOOK_AHEAD = 16 };       /* slices, for prefetching: shuffled ones miss the cache */
 
 /* The memory of each (place, length) pair, to be freed by the caller; null after an error. A negative length is a null
  * value, and gives a null cursor. Only the chunks that are used are pinned, since a window has hundreds. */
@@ -116,6 +117,31 @@ PyObject *kernel_scatter(PyObject *module, PyObject *args) {
     Py_XDECREF(pins);
     free(spans);
     free(targets);
+    return result;
+}
+
+PyObject *kernel_hash_slices(PyObject *module, PyObject *args) {
+    PyObject *views, *table, *out_object, *result = NULL;
+    unsigned long long buckets;
+    if (!PyArg_ParseTuple(args, "O!OKO", &PyTuple_Type, &views, &table, &buckets, &out_object)) return NULL;
+    size_t count;
+    PyObject *pins = PyList_New(0);
+    Cursor slices, *spans = pin_slices(pins, views, table, &slices, &count);
+    Vector out;
+    if (spans && pin_writable(pins, out_object, &out)) {
+        bool fits = buckets && out.capacity == 8 * count;
+        Py_BEGIN_ALLOW_THREADS
+        for (size_t n = 0; fits && n < count; n++) {
+            if (n + LOOK_AHEAD < count) PREFETCH(spans[n + LOOK_AHEAD].at);
+            uint32_t crc = spans[n].at ? short_crc32(spans[n].at, remaining(spans[n])) : 0;
+            int64_t bucket = buckets >> 32 ? crc : crc % (uint32_t)buckets;
+            memcpy(out.data + 8 * n, &bucket, 8);
+        }
+        Py_END_ALLOW_THREADS
+        result = fits ? Py_NewRef(Py_None) : PyErr_Format(PyExc_ValueError, "no buckets, or no int64 for each slice");
+    }
+    Py_XDECREF(pins);
+    free(spans);
     return result;
 }
 

@@ -18,6 +18,8 @@ static PyMethodDef methods[] = {
     {"to_strings", kernel_to_strings, METH_VARARGS, "Make bytes or text of slices of buffers."},
     {"join_slices", kernel_join_slices, METH_VARARGS, "Copy slices of buffers end to end."},
     {"scatter", kernel_scatter, METH_VARARGS, "Fill each of many buffers from a slice of another."},
+    {"hash_slices", kernel_hash_slices, METH_VARARGS, "Hash slices of buffers into buckets."},
+    {"resample", kernel_resample, METH_VARARGS, "Resize a box of an image into planes."},
     {"use_special_instructions", use_special_instructions, METH_O, "Let tests reach the code that older CPUs run."},
     {NULL, NULL, 0, NULL},
 };

@@ -11,7 +11,6 @@ import numpy as np
 
 from shardstream.columns.schema import Column
 from shardstream.errors import UsageError
-from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
 from shardstream.manifest import Manifest
 from shardstream.order.arrays import interval_of
@@ -38,10 +37,8 @@ def type_text(column: Column) -> str:
 
 def readable_stream(catalog: Catalog, settings: OrderSettings) -> Stream:
     """A stream of every column that can be read, which leaves out those of mixed type."""
-    manifest = catalog.manifest
-    names = [column.name for column in manifest.schema if not column.is_mixed]
-    schema = get_format(manifest.format).select(manifest.schema, names)
-    return Stream((catalog,), (schema,), (manifest.records,), settings)
+    names = [column.name for column in catalog.manifest.schema if not column.is_mixed]
+    return Stream.open(catalog, settings, columns=names)
 
 
 def locate(manifest: Manifest, ids: Sequence[int] | np.ndarray) -> list[tuple[str, int]]:

@@ -36,6 +36,7 @@ class RunOptions:
     even: bool | None = None
     epoch: int | None = None
     checkpoint: Mapping[str, Any] | None = None
+    group_by: str | None = None
 
     def start(self, catalog: Catalog) -> tuple[Stream, Position]:
         stream = readable_stream(catalog, make_settings(**self._order_arguments()))
@@ -60,17 +61,17 @@ class RunOptions:
         return stream, position.on(topology)
 
     def _order_arguments(self) -> dict[str, Any]:
-        def setting(name: str, default: Any) -> Any:
+        def setting(name: str, default: Any, kind: type = int) -> Any:
             saved = (self.checkpoint or {}).get(name)
-            fits = type(saved) is (int if default is None else type(default))  # if not, loading it says what is wrong
+            fits = type(saved) is (kind if default is None else type(default))  # if not, loading it says what is wrong
             return _given_or(getattr(self, name), saved if fits else default)
 
         shuffled = setting("shuffle", False)
-        if not shuffled and (self.buffer_bytes, self.block_bytes) != (None, None):
-            raise UsageError("--buffer-bytes and --block-bytes shape the shuffle. Add --shuffle.")
+        if not shuffled and (self.buffer_bytes, self.block_bytes, self.group_by) != (None, None, None):
+            raise UsageError("--buffer-bytes, --block-bytes and --group-by shape the shuffle. Add --shuffle.")
         sizes = setting("buffer_bytes", Shuffle().buffer_bytes), setting("block_bytes", None)
         rest = {"seed": setting("seed", 0), "drop_last": setting("drop_last", False), "even": setting("even", True)}
-        return {"shuffle": shuffled and Shuffle(*sizes), **rest}
+        return {"shuffle": shuffled and Shuffle(*sizes, group_by=setting("group_by", None, str)), **rest}
 
 
 def _given_or(given: Any, otherwise: Any) -> Any:

@@ -5,10 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from shardstream.errors import UsageError
-from shardstream.order.plan import EpochPlan
+from shardstream.order.plan import EpochPlan, WindowRead
 from shardstream.order.settings import Position
+from shardstream.reading.fetching import Fetcher
 from shardstream.reading.stream import Stream
+from shardstream.runtime.threads import Scope
 from shardstream.tools.inspection.records import locate
 
 
@@ -53,10 +57,18 @@ def _batch(stream: Stream, plan: EpochPlan, rank: int, worker: int) -> Batch:
     size = plan.position.topology.batch_size
     records: list[StepRecord] = []
     for read in plan.reads(rank, worker):
-        ids, first_pad = read.ids()[: size - len(records)].tolist(), len(read.order) - read.pads
+        ids, first_pad = _ids(stream, read)[: size - len(records)].tolist(), len(read.order) - read.pads
         places = locate(stream.catalogs[0].manifest, ids)
         for at, (id, place) in enumerate(zip(ids, places, strict=True)):
             records.append(StepRecord(id, *place, pad=at >= first_pad))
         if len(records) == size:
             break
     return Batch(rank, worker, records)
+
+
+def _ids(stream: Stream, read: WindowRead) -> np.ndarray:
+    """Records that are grouped by length have to be fetched and measured."""
+    if read.grouping is None:
+        return read.ids()
+    with Scope() as scope:
+        return Fetcher(stream, scope).load(read).ids()

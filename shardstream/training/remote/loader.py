@@ -52,6 +52,7 @@ class RemoteDataLoader:
         wait_timeout: The seconds to wait while there is no worker at all. The default is `timeout`, and at least 60.
         batch_transform: For a ShardedIterableDataset, as in StreamLoader. It runs remotely.
         device: Where to deliver tensors, as in StreamLoader.
+        output: For a ShardedIterableDataset, as in StreamLoader.
     """
 
     # Only with a ShardedIterableDataset. Lightning takes any loader that has these for one that can resume.
@@ -83,6 +84,7 @@ class RemoteDataLoader:
         wait_timeout: float | None = None,
         batch_transform: Callable[[Any], Any] | None = None,
         device: Any = None,
+        output: str = "torch",
     ) -> None:
         streamed = isinstance(dataset, ShardedIterableDataset)
         settings = _settings(address, num_workers, timeout, wait_timeout, max_retries, streamed=streamed)
@@ -103,13 +105,15 @@ class RemoteDataLoader:
                 _NO_TIMEOUT,
                 batch_transform=batch_transform,
                 device=device,
+                output=output,
                 **delivery,
             )
             for name in _STREAM_METHODS:
                 setattr(self, name, getattr(self._loader, name))
         else:
-            if batch_transform is not None:
-                raise UsageError("batch_transform is for a ShardedIterableDataset. Do that work in collate_fn.")
+            if batch_transform is not None or output != "torch":
+                name = "output" if batch_transform is None else "batch_transform"
+                raise UsageError(f"{name} is for a ShardedIterableDataset. Do that work in collate_fn.")
             self._order = _stock_loader(dataset, order | delivery)
             self._loader = MapLoader(self._order, workers, device)
 

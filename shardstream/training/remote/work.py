@@ -107,5 +107,5 @@ class StreamWork(_TorchWork):
     def _enter(self, request: StepRequest) -> _OpenLane:
         order: Order = self.maker.stream.order
         plan, scope = order.plan(request.position), Scope()
-        lane = LaneReader(self.maker.stream, plan, request.rank, request.lane, scope)
+        lane = self.maker.read(plan, request.rank, request.lane, scope, cores=1)  # a remote worker is lent one CPU
         return _OpenLane(request, scope, lane, self.maker.batches(lane, plan, request.rank, request.lane))
