@@ -17,11 +17,11 @@ from shardstream.columns.buffers import ByteSlices, CodedStrings
 from shardstream.columns.schema import Column, Schema
 from shardstream.decode.base import ColumnDecoder, DecodeContext
 from shardstream.errors import UsageError
+from shardstream.native.codec import MAX_PIXELS
 from shardstream.runtime.arguments import whole_number
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom, in pixels of the upright picture
 
-MAX_PIXELS = 2**26
 MODES = ("RGB", "L", "RGBA")  # each has a letter for each channel
 _CROP_ATTEMPTS = 10
 
@@ -50,9 +50,9 @@ class Image(ColumnDecoder):
     takes = "image files as bytes, or Hugging Face's structs of bytes and path"
 
     def __post_init__(self) -> None:
-        if missing := [name for name in ("PIL", "simplejpeg") if find_spec(name) is None]:
-            message = "decode.Image needs Pillow and simplejpeg. Install them, or shardstream with its [image] extra."
-            raise ModuleNotFoundError(message, name=missing[0])
+        if find_spec("PIL") is None:
+            message = "decode.Image needs Pillow. Install it, or shardstream with its [image] extra."
+            raise ModuleNotFoundError(message, name="PIL")
         if math.prod(self.shape) > MAX_PIXELS:
             raise UsageError(f"Image's size is {self.size!r}, past the limit of {MAX_PIXELS:,} pixels.")
         if self.crop not in ("center", "random", None):
@@ -90,7 +90,7 @@ class Image(ColumnDecoder):
         return len(self.mode) * math.prod(self.shape)
 
     def decode(self, values: Sequence[Any], result: Column, context: DecodeContext) -> np.ndarray:
-        from shardstream.decode.pictures import Picture  # which imports the optional libraries
+        from shardstream.decode.pictures import Picture  # which imports Pillow
 
         files, draws = _files(values[0]), context.draws.tolist()
         out = np.empty((len(files), len(self.mode), *self.shape), np.uint8)

@@ -13,9 +13,10 @@ import pyarrow as pa
 from shardstream.columns.arrays import dense_view, null_mask, number_slots, without_nulls
 from shardstream.columns.casting import cast_numbers, try_cast
 from shardstream.columns.errors import ConversionError
-from shardstream.columns.schema import Column, Schema
+from shardstream.columns.schema import Column, Schema, numpy_type
 from shardstream.decode.base import ColumnDecoder, DecodeContext
 from shardstream.errors import UsageError
+from shardstream.native.kernels import stack_numbers
 
 
 def check_number(name: str, value: Any) -> None:
@@ -34,12 +35,22 @@ def as_filler(value: Any, dtype: Any, name: str) -> Any:
         ) from None
 
 
-def _filled(values: np.ndarray | pa.Array, filler: Any) -> np.ndarray:
-    """Single numbers, with `filler` for each null. The result may be read-only."""
-    if isinstance(values, np.ndarray):
-        return values
-    slots, valid = number_slots(values)
-    return slots if valid is None else np.where(valid, slots, filler)
+def _stacked(columns: Sequence[tuple[str, Any]], filler: np.generic, failures: dict[int, str]) -> np.ndarray:
+    """Named columns of single numbers side by side, in the type of `filler`."""
+    buffers, dtype = [], filler.dtype
+    for name, column in columns:
+        if isinstance(column, pa.Array) and numpy_type(column.type) == dtype != np.bool_:
+            buffers.append((*column.buffers()[::-1], column.offset))
+            continue
+        stored, valid = (column, None) if isinstance(column, np.ndarray) else number_slots(column)
+        cast, wrong = try_cast(stored, dtype, rounding=True)
+        if wrong is not None:
+            for row in np.flatnonzero(wrong if valid is None else wrong & valid).tolist():
+                failures.setdefault(row, f"column {name!r} holds {stored[row]}, which {dtype} cannot hold")
+        buffers.append((cast, None if valid is None else np.packbits(valid, bitorder="little"), 0))
+    out = np.empty((len(columns[0][1]), len(columns)), dtype)
+    stack_numbers(tuple(buffers), np.array([filler]), out)
+    return out
 
 
 @dataclass(frozen=True)
@@ -66,8 +77,10 @@ class Fill(ColumnDecoder):
 
     def decode(self, values: Sequence[Any], result: Column, context: DecodeContext) -> np.ndarray:
         (stored,), filler = values, as_filler(self.value, result.numpy, result.name)
-        if isinstance(stored, np.ndarray) or not result.shape:
-            return np.require(_filled(stored, filler), requirements="W")
+        if isinstance(stored, np.ndarray):
+            return stored
+        if not result.shape:
+            return _stacked([(result.name, stored)], filler, context.failures)[:, 0]
         out, nulls = np.full((len(stored), *(size or 0 for size in result.shape)), filler), null_mask(stored)
         out[slice(None) if nulls is None else ~nulls] = dense_view(without_nulls(stored), result)
         return out
@@ -122,13 +135,5 @@ class Stack(ColumnDecoder):
         return Column(name, pa.from_numpy_dtype(self.dtype), (len(self.names),))
 
     def decode(self, values: Sequence[Any], result: Column, context: DecodeContext) -> np.ndarray:
-        dtype, filler = np.dtype(self.dtype), as_filler(self.fill or 0, self.dtype, result.name)
-        out = np.empty((len(values[0]), len(values)), dtype)
-        for at, (name, column) in enumerate(zip(self.names, values, strict=True)):
-            stored, valid = (column, None) if isinstance(column, np.ndarray) else number_slots(column)
-            cast, wrong = try_cast(stored, dtype, rounding=True)
-            if wrong is not None:
-                for row in np.flatnonzero(wrong if valid is None else wrong & valid).tolist():
-                    context.failures.setdefault(row, f"column {name!r} holds {stored[row]}, which {dtype} cannot hold")
-            out[:, at] = cast if valid is None else np.where(valid, cast, filler)
-        return out
+        filler = as_filler(self.fill or 0, self.dtype, result.name)
+        return _stacked(list(zip(self.names, values, strict=True)), filler, context.failures)

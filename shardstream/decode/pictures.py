@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import io
+import math
 
 import numpy as np
-import simplejpeg
 from PIL import ExifTags, UnidentifiedImageError
 from PIL import Image as Pillow
 
-from shardstream.decode.image import MAX_PIXELS, Box
+from shardstream.decode.image import Box
 from shardstream.errors import DataError
+from shardstream.native.codec import MAX_PIXELS
+from shardstream.native.jpeg import decode_part
 from shardstream.native.kernels import FLIP_COLUMNS, FLIP_ROWS, TRANSPOSE, plain_resample, resample
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
@@ -26,6 +28,7 @@ _TURNS = {
     8: FLIP_COLUMNS | TRANSPOSE,
 }
 _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
+_MARGIN = 2  # pixels beyond the reach of the filter: colours are interpolated from their neighbours
 _SPARE_SCALE = 2  # a JPEG is decoded at a reduced scale only if that leaves this many pixels for each one wanted
 
 
@@ -63,33 +66,36 @@ class Picture:
             top, bottom = height - bottom, height - top
         if mirrored:
             turn ^= FLIP_ROWS if turn & TRANSPOSE else FLIP_COLUMNS
-        spare = min((right - left) / columns, (bottom - top) / rows) / _SPARE_SCALE
-        pixels, divisor = self._pixels(mode, next((n for n in (8, 4, 2) if n <= spare), 1))
-        box = left / divisor, top / divisor, right / divisor, bottom / divisor
+        box = left, top, right, bottom
+        pixels, box = self._jpeg_part(box, rows, columns, mode) or (self._whole(mode), box)
         # Pillow weighs colours by their alpha, so that hidden ones do not bleed into the visible.
         (plain_resample if mode == "RGBA" else resample)(pixels, pixels.shape, box, out, (rows, columns), turn)
 
-    def _pixels(self, mode: str, divisor: int) -> tuple[np.ndarray, int]:
-        """H × W × C, and how many times smaller than the picture that is: `divisor` if the format allows it, else 1."""
+    def _jpeg_part(self, box: Box, rows: int, columns: int, mode: str) -> tuple[np.ndarray, Box] | None:
+        """The pixels that resizing `box` needs, and the box among those. None if this file has to be decoded whole."""
         image = self._image
-        if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-            width, height = (-(-side // divisor) for side in image.size)
-            try:
-                colours = "GRAY" if mode == "L" else mode
-                pixels = simplejpeg.decode_jpeg(self._data, colours, min_height=height, min_width=width)
-                if pixels.shape[:2] == (height, width):
-                    return pixels, divisor
-            except ValueError as error:
-                # It also refuses harmless oddities, such as stray bytes between markers. Pillow takes those, but
-                # would paint what is missing grey.
-                if "premature end" in str(error).lower():
-                    raise DataError(f"it is truncated or damaged ({error})") from None
+        if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L") or mode == "RGBA":
+            return None
+        across, down = (box[2] - box[0]) / columns, (box[3] - box[1]) / rows
+        divisor = next((n for n in (8, 4, 2) if n * _SPARE_SCALE <= min(across, down)), 1)
+        left, top, right, bottom = (edge / divisor for edge in box)
+        width, height = (-(-side // divisor) for side in image.size)
+        beside, above = across / divisor + _MARGIN, down / divisor + _MARGIN
+        first = max(0, int(left - beside)), max(0, int(top - above))
+        last = min(width, math.ceil(right + beside)), min(height, math.ceil(bottom + above))
+        if (part := decode_part(self._data, divisor, len(mode), (*first, *last))) is None:
+            return None
+        pixels, start = part
+        return pixels, (left - start, top - first[1], right - start, bottom - first[1])
+
+    def _whole(self, mode: str) -> np.ndarray:
+        image = self._image
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
             image = Pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # type: ignore[assignment]
         elif "transparency" in image.info:
             image = image.convert("RGBA")  # type: ignore[assignment]
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-        return pixels.reshape(*pixels.shape[:2], -1), 1
+        return pixels.reshape(*pixels.shape[:2], -1)
 
 
 def _orientation(image: Pillow.Image) -> int:

@@ -6,7 +6,7 @@ The facts about a format that need no code are in `traits`.
 from __future__ import annotations
 
 import importlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, cast
 
@@ -40,20 +40,20 @@ class Block(NamedTuple):
 
 
 def fetched_together(blocks: Sequence[Block]) -> list[list[int]]:
-    """For each block, those to fetch when it is asked for. A shard's streamed blocks share one pass, front to back."""
+    """The blocks' numbers, in lists for one thread each. A shard's streamed blocks share one pass, front to back."""
     groups = [[number] for number in range(len(blocks))]
     leaders: dict[int, int] = {}
     for number in sorted((at for at, block in enumerate(blocks) if block.streamed), key=blocks.__getitem__):
         groups[number] = []
         groups[leaders.setdefault(blocks[number].shard, number)].append(number)
-    return groups
+    return [group for group in groups if group]
 
 
 class Window(Protocol):
-    """Blocks that are in memory together. Call `fetch` once for each, then `seal`, then `take` at will."""
+    """Blocks that are in memory together. Run each of the `fetches` once, then `seal`, then `take` at will."""
 
-    def fetch(self, number: int) -> None:
-        """Read and verify one block. Many threads call this at once."""
+    def fetches(self) -> list[Callable[[], None]]:
+        """Calls that together read and verify all the blocks. They may run side by side, and in any order."""
 
     def seal(self, map: Map = ...) -> None:
         """Do what is best done once, before any record is taken."""
@@ -63,6 +63,11 @@ class Window(Protocol):
 
         Only `ByteSlices` and `CodedStrings` share memory with the window.
         """
+
+
+def fetch_all(window: Window) -> None:
+    for fetch in window.fetches():
+        fetch()
 
 
 class Reader(Protocol):

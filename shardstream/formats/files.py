@@ -10,7 +10,8 @@ import importlib
 import json
 import struct
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice, pairwise
 from typing import NamedTuple
 
@@ -146,7 +147,10 @@ class FilesWindow:
         self._wanted[order] = True
         self._columns = {column.name: np.empty(self._starts[-1], object) for column in reader.schema}
 
-    def fetch(self, number: int) -> None:
+    def fetches(self) -> list[Callable[[], None]]:
+        return [partial(self._fetch, number) for number in range(len(self._blocks))]
+
+    def _fetch(self, number: int) -> None:
         first = self._starts[number]
         rows = np.flatnonzero(self._wanted[first : self._starts[number + 1]])
         listed = self._reader.entries(self._blocks[number])

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Protocol, cast
 HEADER_BYTES = 12  # a record's length, and the checksum of that
 FRAME_BYTES = 16  # the header, and the payload's checksum
 MAX_RECORD_BYTES = 2**30
+MAX_PIXELS = 2**26  # of an image
 MAX_FEATURES = 100_000
 OFFSET_BITS = 40  # a record's *place* is the number of the chunk that holds it, above its frame's offset in there
 

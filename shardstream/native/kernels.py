@@ -42,6 +42,24 @@ def plain_hash_slices(chunks: tuple[Any, ...], slices: Any, buckets: int, out: A
     out[:] = [zlib.crc32(data or b"") % buckets for data in plain_to_strings(chunks, slices, False)]
 
 
+def plain_pick_slices(spans: Any, rows: Any, item_size: int, out: Any, /) -> None:
+    """Fill `out` with the slices of those rows. A *span* is an int32 row of a first item, a count and a chunk."""
+    starts, counts, chunks = spans[rows].astype(np.int64).T
+    out[:, 0], out[:, 1] = chunks << OFFSET_BITS | starts * item_size, np.maximum(counts * item_size, -1)
+
+
+def plain_stack_numbers(columns: tuple[tuple[Any, Any, int], ...], filler: Any, out: Any, /) -> None:
+    """Fill the columns of `out`, each from Arrow's buffers of slots and of validity bits, and their offset.
+
+    `filler` is an array of the one number that stands for a null.
+    """
+    for at, (slots, validity, offset) in enumerate(columns):
+        out[:, at] = np.frombuffer(slots, out.dtype, offset + len(out))[offset:]
+        if validity is not None:
+            valid = np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")[offset : offset + len(out)]
+            out[valid == 0, at] = filler
+
+
 def plain_resample(
     pixels: Any, shape: tuple[int, ...], box: tuple[float, ...], out: Any, size: tuple[int, int], turn: int, /
 ) -> None:
@@ -58,16 +76,37 @@ def plain_resample(
 
 
 try:
-    from shardstream.native._native import crc32c, hash_slices, join_slices, resample, scatter, to_strings
+    from shardstream.native._native import (
+        crc32c,
+        hash_slices,
+        join_slices,
+        pick_slices,
+        resample,
+        scatter,
+        stack_numbers,
+        to_strings,
+    )
 except ImportError:
     from crc32c import crc32c  # type: ignore[assignment]
 
     join_slices, scatter, to_strings = plain_join_slices, plain_scatter, plain_to_strings
     hash_slices, resample = plain_hash_slices, plain_resample
+    pick_slices, stack_numbers = plain_pick_slices, plain_stack_numbers
 
 try:
     from shardstream.native._native import crc32
 except ImportError:  # also where the CPU has no carry-less multiplication
     from zlib import crc32  # type: ignore[assignment]
 
-__all__ = ["OFFSET_BITS", "crc32", "crc32c", "hash_slices", "join_slices", "resample", "scatter", "to_strings"]
+__all__ = [
+    "OFFSET_BITS",
+    "crc32",
+    "crc32c",
+    "hash_slices",
+    "join_slices",
+    "pick_slices",
+    "resample",
+    "scatter",
+    "stack_numbers",
+    "to_strings",
+]

@@ -114,19 +114,21 @@ class Fetcher:
             )
             for source, own_blocks in blocks.items()
         }
-        wanted = [(windows[source], number) for source in blocks for number in range(len(blocks[source]))]
-        self._pool.map(lambda block: block[0].fetch(block[1]), wanted, self._requests_at_once(blocks))
+        fetches = [fetch for window in windows.values() for fetch in window.fetches()]
+        self._pool.map(lambda fetch: fetch(), fetches, self._requests_at_once(blocks, len(fetches)))
         for window in windows.values():
             window.seal(self._sealing.map)
         return LoadedWindow(self._stream, read, windows, sources, self._stages)
 
-    def _requests_at_once(self, blocks: dict[int, list[Block]]) -> int:
+    def _requests_at_once(self, blocks: dict[int, list[Block]], fetches: int) -> int:
         """A block on its way is held twice, outside the window. So few enough go at once to fill a quarter of one."""
         size = sum(
             sum(block.stop - block.start for block in own) * self._stream.fetched_record_bytes[source]
             for source, own in blocks.items()
         )
-        return max(4, int(self._stream.settings.window_bytes / 4 * sum(map(len, blocks.values())) / max(size, 1)))
+        return max(
+            4, int(self._stream.settings.window_bytes / 4 * max(fetches, sum(map(len, blocks.values()))) / max(size, 1))
+        )
 
     def _open(self, source: int) -> tuple[BlockFinder, Reader]:
         if source not in self._sources:

@@ -10,7 +10,7 @@ import pytest
 
 from shardstream.datasets.opening import open_catalog
 from shardstream.errors import AccessError, DamagedError, DataError
-from shardstream.formats import parquet
+from shardstream.formats import fetch_all, parquet
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.parquet import footer
 from shardstream.formats.parquet.index import decode_index
@@ -76,8 +76,7 @@ def test_a_bad_checksum_is_fetched_again(tmp_path, serve, name, streamed_records
     server.inject("flip", path=SHARD, method="GET")
     blocks = blocks_of(catalog, streamed_records=streamed_records)
     window = reader.window(blocks, np.arange(1000))
-    for number in range(len(blocks)):
-        window.fetch(number)
+    fetch_all(window)
     window.seal()
     assert exactly(values_of(window.take(slice(1000)), catalog.manifest.schema)) == exactly(read(tmp_path))
     assert sum(request.fault == "flip" for request in server.log) == 2
@@ -107,11 +106,11 @@ def test_a_foreign_file_that_changes_under_the_same_footer_is_an_error(tmp_path)
     with_index, in_place = indexed(tmp_path), open_catalog(tmp_path)
     assert with_index.manifest.fingerprint == in_place.manifest.fingerprint
     reader = parquet.reader(in_place, in_place.manifest.schema)
-    reader.window(blocks_of(in_place), np.arange(4)).fetch(0)
+    fetch_all(reader.window(blocks_of(in_place), np.arange(4)))
     write([1, 3, 2, 4])
     os.utime(tmp_path / "a.parquet", (1, 1))
     with pytest.raises(DamagedError, match="modified"):
-        reader.window(blocks_of(in_place), np.arange(4)).fetch(0)
+        fetch_all(reader.window(blocks_of(in_place), np.arange(4)))
     for streamed_records in (None, 2):
         with pytest.raises(DamagedError, match="row group 0"):
             read(with_index, streamed_records=streamed_records)
@@ -124,9 +123,9 @@ def test_an_indexed_huge_row_group_is_checked_before_each_piece_is_used(tmp_path
     assert np.array_equal(read(catalog, streamed_records=100_000)["a"], values)
     flip(tmp_path / "a.parquet", 8 * 7_000_000)
     reader, blocks = parquet.reader(catalog, catalog.manifest.schema), blocks_of(catalog, streamed_records=100_000)
-    reader.window(blocks[:1], np.arange(0)).fetch(0)
+    fetch_all(reader.window(blocks[:1], np.arange(0)))
     with pytest.raises(DamagedError, match="row group 0"):
-        reader.window(blocks[8:9], np.arange(0)).fetch(0)
+        fetch_all(reader.window(blocks[8:9], np.arange(0)))
 
 
 def _mutations(data, count):
@@ -178,7 +177,7 @@ def test_a_store_error_inside_a_stream_keeps_its_kind(tmp_path, serve):
     reader.shard(0)
     server.inject(403, times=None)
     with pytest.raises(AccessError):
-        reader.window(blocks_of(catalog, streamed_records=100), np.arange(0)).fetch(0)
+        fetch_all(reader.window(blocks_of(catalog, streamed_records=100), np.arange(0)))
 
 
 def test_a_huge_footer_is_refused_unread(tmp_path, monkeypatch):

@@ -156,8 +156,8 @@ def test_any_blocks_in_any_order(tmp_path, seed):
     held = np.concatenate([rows[block.start : block.stop] for block in blocks])
     order = random.integers(0, len(held), [5, 300, 3000][seed % 3])
     window = parquet.reader(catalog, schema).window(blocks, order)
-    for number in random.permutation(4):
-        window.fetch(number)
+    for fetch in random.permutation(window.fetches()):
+        fetch()
     window.seal()
     for values in values_of(window.take(slice(5)), schema).values():
         values[0] = values[1]  # a batch is the caller's to change
@@ -170,8 +170,8 @@ def _peak_of_window(catalog, blocks, reader=None):
     records = sum(block.stop - block.start for block in blocks)
     sizes, own = [], []
     window = reader.window(blocks, np.arange(records)[::-1], lambda size: own.append(size) or np.empty(size, np.uint8))
-    for number in range(len(blocks)):
-        window.fetch(number)
+    for fetch in window.fetches():
+        fetch()
         sizes.append(pa.total_allocated_bytes())
     window.seal()
     return max([*sizes, pa.total_allocated_bytes()]) + sum(own), values_of(window.take(slice(1)), reader.schema)

@@ -4,6 +4,7 @@ import numpy as np
 
 from shardstream.columns.buffers import ByteSlices, CodedStrings
 from shardstream.columns.values import to_values
+from shardstream.formats import fetch_all
 
 
 def values_of(columns, schema):
@@ -22,7 +23,6 @@ def values_of(columns, schema):
 def take(reader, blocks, order=None):
     order = np.arange(sum(block.stop - block.start for block in blocks)) if order is None else np.array(order, np.int64)
     window = reader.window(blocks, order)
-    for number in range(len(blocks)):
-        window.fetch(number)
+    fetch_all(window)
     window.seal()
     return values_of(window.take(slice(len(order))), reader.schema)

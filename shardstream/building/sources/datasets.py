@@ -20,7 +20,7 @@ from shardstream.columns.converting import check_values
 from shardstream.columns.schema import Schema, arrow_schema
 from shardstream.datasets.opening import open_published, published_version
 from shardstream.errors import AccessError, DataError
-from shardstream.formats import Block, Reader, get_format
+from shardstream.formats import Block, Reader, fetch_all, get_format
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.traits import FORMATS
 from shardstream.storage import Entry, Store
@@ -93,7 +93,7 @@ class DatasetReader(SourceReader):
                     stop = min(end, start + count + (first - start - count) % stride)
                     block = Block(piece.first, start - (start - first) % stride, stop)
                 window = self._reader.window([block], start - block.start + np.arange(count))
-                window.fetch(0)
+                fetch_all(window)
                 window.seal()
                 batch = to_batch(window.take(slice(count)), manifest.schema)
                 place = record_places(name, base + start)

@@ -6,9 +6,10 @@ Threads `put` the pieces of a column, each at the number of its first record. `s
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -29,7 +30,7 @@ from shardstream.columns.converting import check_values
 from shardstream.columns.schema import Column, is_string
 from shardstream.formats.parquet.dictionaries import Codes
 from shardstream.formats.parquet.layout import Blobs, Rows, is_wide, item_bytes
-from shardstream.native.kernels import OFFSET_BITS, join_slices, scatter
+from shardstream.native.kernels import OFFSET_BITS, join_slices, pick_slices, scatter
 from shardstream.runtime.memory import Allocate
 
 _NARROW_BYTES = 32  # a smaller record wastes most of the cache line that fetching it from memory costs
@@ -52,10 +53,8 @@ def make_buffer(column: Column, records: int, order: np.ndarray, allocate: Alloc
         return DenseBuffer(column, records, order, allocate)
     if column.numpy is not None and not column.shape:
         return NullableBuffer(column, records, order, allocate)
-    if column.numpy is not None and column.shape == (None,):
+    if (column.shape == (None,) and column.numpy is not None) or (not column.shape and is_string(column.dtype)):
         return SliceBuffer(column, records, order, allocate)
-    if is_string(column.dtype) and not column.shape:
-        return StringBuffer(column, records, order, allocate)
     return ArrowBuffer(column, order)
 
 
@@ -171,97 +170,108 @@ class WideBuffer:
 
 
 class SliceBuffer:
-    """Bytes, text and ragged vectors stay in the buffers that they were decoded into, until they are taken."""
+    """Bytes, text and ragged vectors stay in the buffers that they were decoded into, until they are taken.
+
+    Strings that came mostly as codes stay codes, into the window's dictionaries laid end to end.
+    """
 
     def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
-        self._column = column
-        self._order = order
-        self._pieces: list[Any] = []
-        self._lock = threading.Lock()
-        # Each record's first item in its piece, which has under 2**31; its items, or -1 for a null; and its piece.
-        self._spans = _array(allocate, (records, 3), np.int32)
-
-    def _keep(self, piece: Any) -> int:
-        with self._lock:
-            self._pieces.append(piece)
-            return len(self._pieces) - 1
-
-    def put(self, at: int, array: pa.Array) -> None:
-        spans = self._spans[at : at + len(array)]
-        if isinstance(array, Blobs):
-            spans[:, 0], spans[:, 1], spans[:, 2] = array.starts, array.lengths, self._keep(array.data)
-            return
-        if self._column.shape:
-            piece = item_view(array.flatten(), self._column)
-            offsets = np.append(0, list_lengths(array).cumsum())
-        else:
-            piece, offsets = byte_spans(array)
-            if not self._column.is_bytes:
-                check_values(array, self._column)
-        spans[:, 0], spans[:, 1], spans[:, 2] = offsets[:-1], np.diff(offsets), self._keep(piece)
-        if array.null_count:
-            spans[null_mask(array), 1] = -1
-
-    def seal(self) -> None:
-        self._chunks = tuple(self._pieces)
-
-    def take(self, rows: slice | np.ndarray) -> Values:
-        dtype, spans = self._column.numpy, _gather(self._spans, self._order[rows])
-        values = ByteSlices(self._chunks, _to_slices(spans, 1 if dtype is None else dtype.itemsize))
-        if dtype is None:
-            return values if self._column.is_bytes else values.to_arrow().view(pa.large_string())
-        data, lengths = values.joined()
-        return make_lists(lengths // dtype.itemsize, pa.array(data.view(dtype)), spans[:, 1] < 0, large=True)
-
-
-def _to_slices(spans: np.ndarray, item_bytes: int) -> np.ndarray:
-    starts, lengths, pieces = spans.T.astype(np.int64, order="C")
-    return np.stack([pieces << OFFSET_BITS | starts * item_bytes, lengths * item_bytes], axis=1)
-
-
-class StringBuffer(SliceBuffer):
-    """Strings that all came as codes stay codes, into the window's dictionaries laid end to end."""
-
-    def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
-        super().__init__(column, records, order, allocate)
-        self._coded: dict[int, Codes] = {}
+        self._column, self._records, self._order, self._allocate = column, records, order, allocate
+        self._item_bytes = 1 if column.numpy is None else column.numpy.itemsize
+        self._pieces: dict[int, _Piece] = {}
+        self._entries: dict[int, tuple[pa.Array, _Entries]] = {}  # for each dictionary, by its identity
         self._codes: DenseBuffer | None = None
 
     def put(self, at: int, array: pa.Array) -> None:
-        if isinstance(array, Codes):
-            self._coded[at] = array
+        if isinstance(array, Blobs):
+            self._pieces[at] = _Piece(_Entries(array.data, np.array(array.starts), np.array(array.lengths)))
+        elif isinstance(array, Codes):
+            key, dictionary = id(array.dictionary), array.dictionary
+            _, entries = self._entries.get(key) or self._entries.setdefault(key, (dictionary, self._split(dictionary)))
+            self._pieces[at] = _Piece(entries, array.codes)
         else:
-            super().put(at, array)
+            if self._column.dtype == pa.string():
+                check_values(array, self._column)
+            self._pieces[at] = _Piece(self._split(array))
+
+    def _split(self, array: pa.Array) -> _Entries:
+        if self._column.shape:
+            data, counts = item_view(array.flatten(), self._column), list_lengths(array)
+            starts = counts.cumsum(dtype=np.int32) - counts
+        else:
+            data, offsets = byte_spans(array)
+            starts, counts = offsets[:-1].astype(np.int32), np.diff(offsets).astype(np.int32)
+        return _Entries(data, starts, counts if (nulls := null_mask(array)) is None else np.where(nulls, -1, counts))
 
     def seal(self) -> None:
-        only_codes, firsts, tables, size = not self._pieces, {}, [], 0
-        for piece in self._coded.values():
-            if id(piece.dictionary) not in firsts:
-                data, offsets = byte_spans(piece.dictionary)
-                tables.append(
-                    np.stack([offsets[:-1], np.diff(offsets), np.full(len(offsets) - 1, self._keep(data))], 1)
-                )
-                firsts[id(piece.dictionary)], size = size, size + len(piece.dictionary)
-        super().seal()
-        entries = np.concatenate([*tables, [[0, -1, 0]]], dtype=np.int32)  # the code of a null, -1, picks the last
-        # In a look-up few records are wanted, and it is cheaper to handle those than every entry.
-        if tables and only_codes and size <= len(self._order):
-            room = self._spans.reshape(-1).view(np.uint8)
-            self._codes = DenseBuffer(Column("", pa.int32()), len(self._spans), self._order, lambda size: room[:size])
-            slices = ByteSlices(self._chunks, _to_slices(entries, 1))
-            self._dictionary = Dictionary(slices, len(self._order), text=not self._column.is_bytes)
-        for at, piece in self._coded.items():
-            codes = piece.codes + (piece.codes >= 0) * np.int32(firsts[id(piece.dictionary)])
-            if self._codes is None:
-                _gather(entries, codes, self._spans[at : at + len(codes)])
+        pieces, self._pieces, self._entries = self._pieces, {}, {}
+        numbers = {entries: n for n, entries in enumerate(dict.fromkeys(piece.entries for piece in pieces.values()))}
+        self._chunks = tuple(entries.data for entries in numbers)
+        # Where few records share an entry, as also in a look-up, it is cheaper to handle those than every entry.
+        if self._column.numpy is None and 0 < sum(len(entries.starts) for entries in numbers) <= len(self._order) // 2:
+            self._seal_codes(pieces, numbers)
+            return
+        self._spans = _array(self._allocate, (self._records, 3), np.int32)
+        tables: dict[_Entries, np.ndarray] = {}
+        for at, (entries, codes) in pieces.items():
+            if codes is None:
+                entries.write(self._spans[at : at + len(entries.starts)], numbers[entries])
             else:
-                self._codes.room(at, at + len(codes))[:] = codes
-        self._coded.clear()
-        if self._codes is not None:
-            self._codes.seal()
+                table = tables[entries] = tables[entries] if entries in tables else _table({entries: numbers[entries]})
+                _gather(table, codes, self._spans[at : at + len(codes)])
+
+    def _seal_codes(self, pieces: Mapping[int, _Piece], numbers: Mapping[_Entries, int]) -> None:
+        self._spans = _table(numbers)
+        entries = self._slices(np.arange(len(self._spans)))
+        self._dictionary = Dictionary(entries, len(self._order), text=not self._column.is_bytes)
+        self._codes = DenseBuffer(Column("", pa.int32()), self._records, self._order, self._allocate)
+        firsts = dict(zip(numbers, accumulate((len(each.starts) for each in numbers), initial=0), strict=False))
+        for at, (own, codes) in pieces.items():
+            codes = np.arange(len(own.starts), dtype=np.int32) if codes is None else codes
+            np.add(codes, firsts[own], out=(room := self._codes.room(at, at + len(codes))))
+            if codes.min(initial=0) < 0:
+                room[codes < 0] = -1
+        self._codes.seal()
+
+    def _slices(self, records: np.ndarray) -> ByteSlices:
+        slices = np.empty((len(records), 2), np.int64)
+        pick_slices(self._spans, np.ascontiguousarray(records), self._item_bytes, slices)
+        return ByteSlices(self._chunks, slices)
 
     def take(self, rows: slice | np.ndarray) -> Values:
-        return super().take(rows) if self._codes is None else CodedStrings(self._dictionary, self._codes.take(rows))
+        if self._codes is not None:
+            return CodedStrings(self._dictionary, self._codes.take(rows))
+        dtype, values = self._column.numpy, self._slices(self._order[rows])
+        if dtype is None:
+            return values if self._column.is_bytes else values.to_arrow().view(pa.large_string())
+        data, lengths = values.joined()
+        return make_lists(lengths // dtype.itemsize, pa.array(data.view(dtype)), values.slices[:, 1] < 0, large=True)
+
+
+@dataclass(frozen=True, eq=False)
+class _Entries:
+    """Values in one buffer, which has under 2**31 items: the first item of each, and its items or -1 for a null."""
+
+    data: Any
+    starts: np.ndarray
+    counts: np.ndarray
+
+    def write(self, spans: np.ndarray, chunk: int) -> None:
+        spans[:, 0], spans[:, 1], spans[:, 2] = self.starts, self.counts, chunk
+
+
+class _Piece(NamedTuple):
+    entries: _Entries
+    codes: np.ndarray | None = None  # each record's entry; None if the entries are the records
+
+
+def _table(numbers: Mapping[_Entries, int]) -> np.ndarray:
+    """The spans of these entries, and then that of a null, which the code -1 picks."""
+    spans, at = np.empty((sum(len(entries.starts) for entries in numbers) + 1, 3), np.int32), 0
+    for entries, number in numbers.items():
+        entries.write(spans[at : (at := at + len(entries.starts))], number)
+    spans[-1] = 0, -1, 0
+    return spans
 
 
 class ArrowBuffer:

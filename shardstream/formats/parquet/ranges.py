@@ -49,8 +49,7 @@ class _RangeFile:
         self._position += len(data)
         return data
 
-    def read(self, size: int) -> bytes:
-        return self.read_buffer(size).to_pybytes()
+    read = read_buffer  # pyarrow copies from any buffer, so bytes would be one copy more
 
     def slice(self, start: int, end: int) -> pa.Buffer:
         raise NotImplementedError
@@ -87,13 +86,14 @@ class StreamedFile(_RangeFile):
     """Column chunks that are each read front to back, a piece at a time.
 
     `fetch(start, end)` gives at least that range. It is asked to start only where a chunk does or its last piece ended.
+    `chunks` counts all those of the row group that are being read, which share the room to read ahead.
     """
 
-    def __init__(self, size: int, spans: Sequence[Span], fetch: Callable[[int, int], pa.Buffer]) -> None:
+    def __init__(self, size: int, spans: Sequence[Span], fetch: Callable[[int, int], pa.Buffer], chunks: int) -> None:
         super().__init__(size)
         self._spans = sorted(spans)
         self._fetch = fetch
-        self._step = _STREAM_BYTES // max(len(spans), 4)
+        self._step = _STREAM_BYTES // max(chunks, 4)
         self._held = [(start, pa.py_buffer(b"")) for start, _ in self._spans]
 
     def slice(self, start: int, end: int) -> pa.Buffer:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from functools import partial
 from itertools import accumulate
 from threading import Lock
 from typing import Any
@@ -23,8 +24,8 @@ from shardstream.runtime.threads import Map
 
 SHARD_CACHE_BYTES = 48 * 2**20
 FOOTER_CACHE_BYTES = 48 * 2**20
-BATCH_BYTES = 2**20, 8 * 2**20  # the least and the most that is decoded at once from a row group that is streamed
-_COLUMN_BYTES = 256 * 2**10  # of such a batch: each column of each batch costs several calls
+STREAM_BATCH_BYTES = 2**20
+MAX_BANDS = 8
 _PARSED_BYTES_PER_CHUNK = 1000
 
 
@@ -36,11 +37,11 @@ def footer_cache() -> SharedCache[Footer]:
 
 
 class RowGroupCursor:
-    """A place in a row group that is read front to back."""
+    """A place in some columns of a row group that is read front to back."""
 
-    def __init__(self, shard: OpenShard, group: int) -> None:
+    def __init__(self, shard: OpenShard, group: int, columns: Schema, batch_bytes: int = STREAM_BATCH_BYTES) -> None:
         self.position = int(shard.starts[group])
-        self._batches = shard.stream(group, min(max(BATCH_BYTES[0], _COLUMN_BYTES * len(shard.schema)), BATCH_BYTES[1]))
+        self._batches = shard.stream(group, columns, batch_bytes)
         self._arrays: Arrays = {}
         self._first = self._end = self.position  # the records that `_arrays` holds
 
@@ -72,7 +73,7 @@ class ParquetReader:
     def __init__(self, catalog: Catalog, schema: Schema) -> None:
         self.catalog = catalog
         self.schema = schema
-        self.cursors: Cursors[RowGroupCursor] = Cursors()
+        self.cursors = [Cursors[RowGroupCursor]() for _ in range(MAX_BANDS)]
         self._shards: SharedCache[OpenShard] = SharedCache(SHARD_CACHE_BYTES, lambda shard: shard.nbytes)
         self._footers = footer_cache()
 
@@ -86,7 +87,23 @@ class ParquetReader:
         return ParquetWindow(self, blocks, order, allocate)
 
     def close(self) -> None:
-        self.cursors.close()
+        for cursors in self.cursors:
+            cursors.close()
+
+    def bands(self, number: int) -> list[Schema]:
+        """The columns of a shard in a few sets of about equal size, the largest first.
+
+        A row group that is streamed is read a band at a time. Threads can then share it, a batch has more rows and
+        so costs fewer calls, and a band that has reached the end frees its pages before the next takes any.
+        """
+        decoded = self.catalog.manifest.shard(number).decoded
+        sizes = {column: decoded.get(column.name, 0) + 1 for column in self.schema}
+        total = sum(sizes.values())
+        bands: dict[int, Schema] = {}
+        for (column, size), end in zip(sizes.items(), accumulate(sizes.values()), strict=True):
+            band = (2 * end - size) * MAX_BANDS // (2 * total)
+            bands[band] = (*bands.get(band, ()), column)
+        return sorted(bands.values(), key=lambda columns: -sum(map(sizes.__getitem__, columns))) or [()]
 
 
 class ParquetWindow:
@@ -100,20 +117,26 @@ class ParquetWindow:
             column.name: make_buffer(column, self._firsts[-1], order, allocate) for column in reader.schema
         }
         self._lock = Lock()
-        self._unread = Counter(block.shard for block in blocks)
-        self._together = fetched_together(blocks)
+        self._unread: Counter[int] = Counter()  # the fetches that each shard has left
 
-    def fetch(self, number: int) -> None:
-        block, numbers = self._blocks[number], self._together[number]
-        if not numbers:
-            return
-        shard = self._reader.shard(block.shard)
-        for each in numbers:
+    def fetches(self) -> list[Callable[[], None]]:
+        fetches: list[Callable[[], None]] = []
+        for numbers in fetched_together(self._blocks):
+            first, readers = self._blocks[numbers[0]], list[Callable[[OpenShard, int], None]]([self._read])
+            if first.streamed:
+                readers = [partial(self._stream, *band) for band in enumerate(self._reader.bands(first.shard))]
+            fetches += [partial(self._fetch, first.shard, numbers, read) for read in readers]
+            self._unread[first.shard] += len(readers)
+        return fetches
+
+    def _fetch(self, number: int, blocks: list[int], read: Callable[[OpenShard, int], None]) -> None:
+        shard = self._reader.shard(number)
+        for each in blocks:
             if self._blocks[each].start < self._blocks[each].stop:
-                (self._stream if block.streamed else self._read)(shard, each)
+                read(shard, each)
         with self._lock:
-            self._unread[block.shard] -= len(numbers)
-            last = not self._unread[block.shard]
+            self._unread[number] -= 1
+            last = not self._unread[number]
         if last:
             shard.confirm_unchanged()
 
@@ -127,14 +150,14 @@ class ParquetWindow:
         with shard.naming(groups):
             self._put(first, arrays)
 
-    def _stream(self, shard: OpenShard, number: int) -> None:
+    def _stream(self, band: int, columns: Schema, shard: OpenShard, number: int) -> None:
         block = self._blocks[number]
         (group,) = shard.groups(block.start, block.stop)
         end = int(shard.starts[group + 1])
 
         def attempt() -> None:
-            with self._reader.cursors.at(
-                (block.shard, group), block.start, end, lambda: RowGroupCursor(shard, group)
+            with self._reader.cursors[band].at(
+                (block.shard, group), block.start, end, lambda: RowGroupCursor(shard, group, columns)
             ) as cursor:
                 for start, arrays in cursor.read(block.start, block.stop):
                     with shard.naming([group]):

@@ -267,10 +267,14 @@ class OpenShard:
         return [leaf for column in columns for leaf in stored.get(column.name, ())]
 
     def _dictionaries(
-        self, file: HeldFile | StreamedFile, metadata: pq.FileMetaData, numbers: Sequence[int], wanted: bool
+        self,
+        file: HeldFile | StreamedFile,
+        metadata: pq.FileMetaData,
+        numbers: Sequence[int],
+        columns: Sequence[Column],
     ) -> Dictionaries:
-        stored = self.footer.leaves if wanted else {}
-        strings = [c.name for c in self._parsed if is_string(c.arrow) and len(stored.get(c.name, ())) == 1]
+        stored = self.footer.leaves if columns else {}
+        strings = [c.name for c in columns if is_string(c.arrow) and len(stored.get(c.name, ())) == 1]
         return Dictionaries(file.slice, metadata, numbers, {name: stored[name][0] for name in strings})
 
     def _passes(self, columns: Sequence[Column]) -> list[tuple[list[int], dict[str, Any]]]:
@@ -289,7 +293,7 @@ class OpenShard:
         with decoding(self.where(groups)):
             metadata, numbers = self._metadata(groups)
             for codes in (self._codes, False):
-                coded = self._dictionaries(held, metadata, numbers, codes)
+                coded = self._dictionaries(held, metadata, numbers, columns if codes else ())
                 tables = []
                 for leaves, options in self._passes(columns):
                     reader = open_file(held, metadata, read_dictionary=coded.leaves, **options)
@@ -329,28 +333,33 @@ class OpenShard:
         stored = column.dtype if column.stored_dtype is None else column.stored_dtype
         return pa.repeat(convert(pa.array([value]), Column(column.name, stored))[0], rows)
 
-    def stream(self, group: int, batch_bytes: int) -> Generator[tuple[int, Arrays], None, None]:
-        """One row group in batches of bounded size, each with its number of rows."""
-        left, step = int(self.rows[group]), max(int(batch_bytes / self.record_bytes(group)), 1)
+    def stream(self, group: int, columns: Schema, batch_bytes: int) -> Generator[tuple[int, Arrays], None, None]:
+        """Those columns of one row group in batches of bounded size, each with its number of rows."""
+        left, step = int(self.rows[group]), max(int(batch_bytes / self.record_bytes(group, columns)), 1)
         with decoding(self.where([group])):
             for codes in (self._codes, False):
-                coded, batches = self._batches(group, step, codes)
+                coded, batches = self._batches(group, columns, step, codes)
                 if coded.are_sound(tables := next(batches)):
                     break
             while True:
                 rows = min(max(tables[0].num_rows, 1) if tables else step, left)
-                yield rows, self._converted(tables, self.schema, rows, [group], coded)
+                yield rows, self._converted(tables, columns, rows, [group], coded)
                 if not (left := left - rows):
                     return
                 tables = next(batches)
 
-    def _batches(self, group: int, rows: int, codes: bool) -> tuple[Dictionaries, Iterator[list[pa.Table]]]:
+    def _batches(
+        self, group: int, columns: Schema, rows: int, codes: bool
+    ) -> tuple[Dictionaries, Iterator[list[pa.Table]]]:
         """Each batch is a table for each pass. Past the row group's end the tables are empty."""
         metadata, numbers = self._metadata([group])
-        passes = self._passes(self.schema)
+        passes = self._passes(columns)
         fetch = partial(self._refetch, groups=[group])
-        files = [StreamedFile(self.shard.bytes, self._spans(group, leaves), fetch) for leaves, _ in passes]
-        coded = self._dictionaries(files[0] if files else HeldFile(0, [], []), metadata, numbers, codes)
+        chunks = len(self._leaves(self.schema))
+        files = [StreamedFile(self.shard.bytes, self._spans(group, leaves), fetch, chunks) for leaves, _ in passes]
+        coded = self._dictionaries(
+            files[0] if files else HeldFile(0, [], []), metadata, numbers, columns if codes else ()
+        )
         readers = [
             open_file(
                 file, metadata, buffer_size=_STREAM_BUFFER_BYTES, read_dictionary=coded.leaves, **options
@@ -366,10 +375,10 @@ class OpenShard:
     def _refetch(self, start: int, end: int, groups: Sequence[int]) -> pa.Buffer:
         return self._store.rechecking(lambda: self._fetch(start, end, groups))
 
-    def record_bytes(self, group: int) -> float:
-        """About what the chosen columns of a record take around this row group."""
+    def record_bytes(self, group: int, columns: Schema | None = None) -> float:
+        """About what a record takes around this row group, in those columns or all that were chosen."""
         segments = self.shard.segments
         ends = np.cumsum([segment.records for segment in segments])
         here = segments[int(ends.searchsorted(self.starts[group], side="right"))]
-        chosen = sum(self.shard.decoded.get(column.name, 0) for column in self.schema)
+        chosen = sum(self.shard.decoded.get(column.name, 0) for column in columns or self.schema)
         return max(here.bytes / here.records * chosen / max(sum(segment.bytes for segment in segments), 1), 8.0)

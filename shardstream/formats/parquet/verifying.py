@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 
 from shardstream.errors import DamagedError, DataError
-from shardstream.formats import Block
+from shardstream.formats import Block, fetch_all
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.damage import RESTORE, compare_checksum, first_reports
 from shardstream.formats.parquet.index import ParquetIndex, decode_index
@@ -95,6 +95,6 @@ def _check_values(reader: ParquetReader, opened: OpenShard, damaged: set[int]) -
         try:
             for start in range(first, last, step):
                 block = Block(0, start, min(start + step, last), streamed=last - first > step)
-                reader.window([block], np.zeros(0, np.int64)).fetch(0)
+                fetch_all(reader.window([block], np.zeros(0, np.int64)))
         except DataError as error:
             yield str(error)

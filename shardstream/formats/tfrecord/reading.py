@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple, NoReturn
 
@@ -98,10 +99,12 @@ class TFRecordWindow:
         self._starts = [0, *accumulate(block.stop - block.start for block in blocks)]
         self._places = allocate(8 * self._starts[-1]).view(np.int64)
         self._fetched: list[Any] = [None] * len(blocks)
-        self._together = fetched_together(blocks)
 
-    def fetch(self, number: int) -> None:
-        for each in self._together[number]:
+    def fetches(self) -> list[Callable[[], None]]:
+        return [partial(self._fetch, numbers) for numbers in fetched_together(self._blocks)]
+
+    def _fetch(self, numbers: list[int]) -> None:
+        for each in numbers:
             self._fetched[each], places = self._reader.fetch(self._blocks[each], each << OFFSET_BITS, self._allocate)
             self._places[self._starts[each] : self._starts[each + 1]] = places
 

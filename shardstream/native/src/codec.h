@@ -10,6 +10,7 @@
 /* A frame is a 64-bit length, its checksum, the payload, and the payload's checksum. */
 enum { HEADER_BYTES = 12, FRAME_BYTES = 16 };
 #define MAX_RECORD_BYTES ((uint64_t)1 << 30)
+#define MAX_PIXELS ((uint64_t)1 << 26)
 #define MAX_FEATURES 100000
 #define OFFSET_BITS 40 /* a record's place is its chunk's number above its offset in that chunk */
 
@@ -19,6 +20,9 @@ enum { NO_KIND, BYTES, FLOATS, INTS, RAW };
 enum { WHOLE_RECORD, CONTEXT, SEQUENCE };
 enum { SCANNED, CUT_SHORT, BAD_LENGTH, BAD_PAYLOAD, TOO_LARGE };
 enum { FINE, MALFORMED, WRONG_KIND, WRONG_COUNT, OUT_OF_RANGE, UNKNOWN_KEY, TOO_MANY_KEYS, NO_MEMORY };
+
+enum { LARGE_COPY = 1 << 16 }; /* below this many bytes, getting the GIL back takes longer than the work */
+enum { SLICES_AHEAD = 16 };    /* how far to prefetch, since shuffled records miss the cache */
 
 /* crc32c.c and varints.c. Each `choose` picks the CPU's special instructions if it has them and they are allowed. */
 void choose_crc(bool special);
@@ -60,7 +64,12 @@ PyObject *kernel_hash_slices(PyObject *module, PyObject *args);
 PyObject *kernel_crc32c(PyObject *module, PyObject *args);
 PyObject *kernel_crc32(PyObject *module, PyObject *args);
 
-/* resample.c */
+/* tables.c */
+PyObject *kernel_stack_numbers(PyObject *module, PyObject *args);
+PyObject *kernel_pick_slices(PyObject *module, PyObject *args);
+
+/* jpeg.c and resample.c */
+PyObject *kernel_decode_jpeg(PyObject *module, PyObject *args);
 PyObject *kernel_resample(PyObject *module, PyObject *args);
 
 /* frames.c */

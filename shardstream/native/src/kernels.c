@@ -1,9 +1,6 @@
 /* Checksums and copies that run without the GIL. They know no format. kernels.py describes them. */
 #include "codec.h"
 
-enum { LARGE_COPY = 1 << 16 }; /* below this, getting the GIL back takes longer than the work */
-enum { LOOK_AHEAD = 16 };       /* slices, for prefetching: shuffled ones miss the cache */
-
 /* The memory of each (place, length) pair, to be freed by the caller; null after an error. A negative length is a null
  * value, and gives a null cursor. Only the chunks that are used are pinned, since a window has hundreds. */
 static Cursor *pin_slices(PyObject *pins, PyObject *views, PyObject *table, Cursor *slices, size_t *count) {
@@ -78,9 +75,9 @@ PyObject *kernel_join_slices(PyObject *module, PyObject *args) {
         PyThreadState *released = out.capacity >= LARGE_COPY ? PyEval_SaveThread() : NULL;
         for (; done < count; done++) {
             size_t size = spans[done].at ? remaining(spans[done]) : 0;
-            if (done + 1 < count && spans[done + 1].at) /* shuffled records miss the cache */
-                for (size_t at = 0; at < remaining(spans[done + 1]) && at < 512; at += 64)
-                    PREFETCH(spans[done + 1].at + at);
+            size_t ahead = done + (size < 512 ? SLICES_AHEAD / 2 : 1);
+            if (ahead < count && spans[ahead].at)
+                for (size_t at = 0; at < remaining(spans[ahead]) + 63 && at < 512; at += 64) PREFETCH(spans[ahead].at + at);
             if (size > out.capacity - out.size) break;
             if (size) memmove(out.data + out.size, spans[done].at, size);
             out.size += size;
@@ -132,7 +129,7 @@ PyObject *kernel_hash_slices(PyObject *module, PyObject *args) {
         bool fits = buckets && out.capacity == 8 * count;
         Py_BEGIN_ALLOW_THREADS
         for (size_t n = 0; fits && n < count; n++) {
-            if (n + LOOK_AHEAD < count) PREFETCH(spans[n + LOOK_AHEAD].at);
+            if (n + SLICES_AHEAD < count) PREFETCH(spans[n + SLICES_AHEAD].at);
             uint32_t crc = spans[n].at ? short_crc32(spans[n].at, remaining(spans[n])) : 0;
             int64_t bucket = buckets >> 32 ? crc : crc % (uint32_t)buckets;
             memcpy(out.data + 8 * n, &bucket, 8);
