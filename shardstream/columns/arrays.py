@@ -21,7 +21,7 @@ def null_mask(array: pa.Array) -> np.ndarray | None:
 
 
 def number_slots(array: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
-    """Single numbers as a read-only view, in which a null's slot holds anything, and which are valid; None for all."""
+    """Single numbers as a view, in which a null's slot holds anything, and which are valid; None for all."""
     start, stop, (validity, data) = array.offset, array.offset + len(array), array.buffers()
 
     def bits(buffer: pa.Buffer) -> np.ndarray:

@@ -14,7 +14,7 @@ from shardstream.columns.buffers import ByteSlices, CodedStrings
 from shardstream.columns.schema import Column, Schema, is_string, list_items
 from shardstream.decode.base import ColumnDecoder, DecodeContext
 from shardstream.errors import UsageError
-from shardstream.native.kernels import hash_slices
+from shardstream.native.kernels import gather, hash_slices
 from shardstream.runtime.arguments import whole_number
 
 MAX_BUCKETS = 2**32  # a CRC-32 reaches no further
@@ -52,7 +52,7 @@ class Hash(ColumnDecoder):
             hashed = self._hashed(ByteSlices.of(strings.flatten()))
             return make_lists(list_lengths(strings), pa.array(hashed), large=True)
         if isinstance(strings, CodedStrings):
-            return strings.dictionary.derived(self, self._hashed).take(strings.codes)
+            return gather(strings.dictionary.derived(self, self._hashed), strings.codes)
         return self._hashed(strings if isinstance(strings, ByteSlices) else ByteSlices.of(strings))
 
     def _hashed(self, strings: ByteSlices) -> np.ndarray:

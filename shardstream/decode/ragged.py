@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardstream.columns.arrays import flatten, list_lengths, make_lists
+from shardstream.columns.arrays import flatten, list_lengths, make_lists, number_slots
 from shardstream.columns.schema import Column, Schema, list_items, numpy_type
 from shardstream.decode.base import ColumnDecoder, DecodeContext
 from shardstream.decode.numbers import as_filler, check_number
@@ -44,8 +44,9 @@ class RaggedDecoder(ColumnDecoder):
     def from_lists(self, lists: pa.Array, column: Column) -> dict[str, np.ndarray]:
         """The batch's value, from its part of a chunk's column."""
         if len(column.shape) == 1:
-            items = lists.flatten().to_numpy(zero_copy_only=False)
-            return self._batch(items, list_lengths(lists), column.name)
+            offsets = lists.offsets.to_numpy()
+            items, _ = number_slots(lists.values[offsets[0] : offsets[-1]])
+            return self._batch(items, offsets[1:] - offsets[:-1], column.name)
         items, shapes = flatten(lists, column)
         filled = shapes[shapes[:, 0] > 0]
         inner = _one_shape({tuple(row) for row in np.unique(filled[:, 1:], axis=0).tolist()}, column.name, column)

@@ -18,9 +18,14 @@ from shardstream.reading.stream import Stream
 from shardstream.runtime.threads import Scope, ThreadPool
 
 CHUNK_BYTES = 4 * 2**20  # records are decoded this much at a time, so that small batches cost no call each
-COLUMN_BYTES = 2**19  # a table gets up to twice that, as each column of each chunk costs several calls
 DECODING_THREADS = 2
 LARGE_RECORD_BYTES = 2**15  # decoding these is copying, which one thread does as fast as two, with half the heap
+
+
+def chunk_bytes(stream: Stream) -> float:
+    """Each column that is not dense costs several calls a chunk, so a table with many gets larger chunks."""
+    costly = sum(not column.dense for column in stream.schemas[0])
+    return min(CHUNK_BYTES, stream.settings.window_bytes // 16) * min(max(1, costly / 4), 3)
 
 
 class LaneReader:
@@ -44,9 +49,7 @@ class LaneReader:
     ) -> None:
         self._decoded_bytes = stream.decoding.record_bytes
         self._plan, self._scope = plan, scope
-        self._chunk_bytes = min(
-            max(CHUNK_BYTES, COLUMN_BYTES * len(stream.schemas[0])), 2 * CHUNK_BYTES, stream.settings.window_bytes // 16
-        )
+        self._chunk_bytes = chunk_bytes(stream)
         self._reads = plan.reads(rank, worker)
         # First to start and last to end: glibc then gives each pass's decoders the heaps that the last pass's had,
         # instead of filling another with freed batches.

@@ -30,7 +30,7 @@ from shardstream.columns.converting import check_values
 from shardstream.columns.schema import Column, is_string
 from shardstream.formats.parquet.dictionaries import Codes
 from shardstream.formats.parquet.layout import Blobs, Rows, is_wide, item_bytes
-from shardstream.native.kernels import OFFSET_BITS, join_slices, pick_slices, scatter
+from shardstream.native.kernels import OFFSET_BITS, gather, join_slices, pick_slices, scatter
 from shardstream.runtime.memory import Allocate
 
 _NARROW_BYTES = 32  # a smaller record wastes most of the cache line that fetching it from memory costs
@@ -88,12 +88,12 @@ class DenseBuffer:
         # Copying reads memory in sequence and leaves the column in the cache, which more than pays for itself.
         cached = self.data.copy()
         out = self.data[: len(order)] if len(order) <= len(cached) else None
-        self.data, self._order = _gather(cached, order, out), None
+        self.data, self._order = gather(cached, order, out), None
 
     def take(self, rows: slice | np.ndarray) -> np.ndarray:
         if self._order is None and isinstance(rows, slice):
             return self.data[rows].copy()
-        return _gather(self.data, rows if self._order is None else self._order[rows])  # type: ignore[arg-type]
+        return gather(self.data, rows if self._order is None else self._order[rows])  # type: ignore[arg-type]
 
 
 class NullableBuffer:
@@ -128,10 +128,6 @@ def take_all(buffers: Mapping[str, ColumnBuffer], rows: slice | np.ndarray) -> d
     slices[:, 0], slices[:, 1] = np.arange(len(parts)) << OFFSET_BITS, [part.nbytes for part in parts]
     scatter(parts, slices, [*outs.values()])
     return {name: outs[name] if name in outs else buffer.take(rows) for name, buffer in buffers.items()}
-
-
-def _gather(data: np.ndarray, rows: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    return data.take(rows, axis=0, out=out, mode="wrap")  # `rows` are in range; the default mode would copy twice
 
 
 class WideBuffer:
@@ -218,7 +214,7 @@ class SliceBuffer:
                 entries.write(self._spans[at : at + len(entries.starts)], numbers[entries])
             else:
                 table = tables[entries] = tables[entries] if entries in tables else _table({entries: numbers[entries]})
-                _gather(table, codes, self._spans[at : at + len(codes)])
+                gather(table, codes, self._spans[at : at + len(codes)])
 
     def _seal_codes(self, pieces: Mapping[int, _Piece], numbers: Mapping[_Entries, int]) -> None:
         self._spans = _table(numbers)

@@ -105,6 +105,7 @@ class StreamedFile(_RangeFile):
         if end <= reach:
             return held[start - first : end - first]
         piece = self._fetch(reach, min(max(end, reach + self._step), self._spans[at][1]))
-        self._held[at] = (reach, piece)
+        used_up = end == reach + len(piece) == self._spans[at][1]  # a chunk may be one large page
+        self._held[at] = (end, pa.py_buffer(b"")) if used_up and end - start > self._step else (reach, piece)
         rest = piece[max(start - reach, 0) : end - reach]
         return rest if start >= reach else pa.py_buffer(b"".join([held[start - first :], rest]))

@@ -26,6 +26,8 @@ SHARD_CACHE_BYTES = 48 * 2**20
 FOOTER_CACHE_BYTES = 48 * 2**20
 STREAM_BATCH_BYTES = 2**20
 MAX_BANDS = 8
+_WHOLE_BAND_BYTES = 16 * 2**20
+_BAND_BATCHES = 2
 _PARSED_BYTES_PER_CHUNK = 1000
 
 
@@ -39,7 +41,7 @@ def footer_cache() -> SharedCache[Footer]:
 class RowGroupCursor:
     """A place in some columns of a row group that is read front to back."""
 
-    def __init__(self, shard: OpenShard, group: int, columns: Schema, batch_bytes: int = STREAM_BATCH_BYTES) -> None:
+    def __init__(self, shard: OpenShard, group: int, columns: Schema, batch_bytes: int | None) -> None:
         self.position = int(shard.starts[group])
         self._batches = shard.stream(group, columns, batch_bytes)
         self._arrays: Arrays = {}
@@ -153,11 +155,18 @@ class ParquetWindow:
     def _stream(self, band: int, columns: Schema, shard: OpenShard, number: int) -> None:
         block = self._blocks[number]
         (group,) = shard.groups(block.start, block.stop)
-        end = int(shard.starts[group + 1])
+        first, end = shard.starts[group : group + 2].tolist()
+        # Where much of a small band is wanted it is decoded at once. That saves copies, and takes no more memory than
+        # the pages of writers that make one page of each column.
+        size = (end - first) * shard.record_bytes(group, columns)
+        whole = size <= _WHOLE_BAND_BYTES and 3 * (block.stop - block.start) >= end - first
+        batch_bytes = (
+            None if whole else STREAM_BATCH_BYTES * (1 if len(columns) == len(shard.schema) else _BAND_BATCHES)
+        )
 
         def attempt() -> None:
             with self._reader.cursors[band].at(
-                (block.shard, group), block.start, end, lambda: RowGroupCursor(shard, group, columns)
+                (block.shard, group), block.start, end, lambda: RowGroupCursor(shard, group, columns, batch_bytes)
             ) as cursor:
                 for start, arrays in cursor.read(block.start, block.stop):
                     with shard.naming([group]):

@@ -225,11 +225,7 @@ class OpenShard:
         ranges = merge_spans(span for found in spans for span in found)
 
         def attempt() -> tuple[HeldFile, Arrays]:
-            buffers = [
-                self._fetch(start, end, groups, allocate if self._blob or self._wide else from_heap)
-                for start, end in ranges
-            ]
-            held = HeldFile(self.shard.bytes, [start for start, _ in ranges], buffers)
+            held = self._hold(ranges, groups, allocate if self._blob or self._wide else from_heap)
             if self._blob and room is not None:
                 chunks = zip(spans, self.rows[groups].tolist(), strict=True)
                 blobs = [blobs_in_place(held.slice(*found[-1]), rows) for found, rows in chunks]
@@ -239,6 +235,10 @@ class OpenShard:
 
         held, arrays = self._store.rechecking(attempt)
         return arrays if room is None else arrays | self._place_plain(held, groups, spans, room)
+
+    def _hold(self, ranges: Sequence[Span], groups: Sequence[int], allocate: Allocate) -> HeldFile:
+        buffers = [self._fetch(start, end, groups, allocate) for start, end in ranges]
+        return HeldFile(self.shard.bytes, [start for start, _ in ranges], buffers)
 
     def _place_plain(
         self, held: HeldFile, groups: Sequence[int], spans: list[list[Span]], room: Callable[[str], np.ndarray]
@@ -333,8 +333,15 @@ class OpenShard:
         stored = column.dtype if column.stored_dtype is None else column.stored_dtype
         return pa.repeat(convert(pa.array([value]), Column(column.name, stored))[0], rows)
 
-    def stream(self, group: int, columns: Schema, batch_bytes: int) -> Generator[tuple[int, Arrays], None, None]:
-        """Those columns of one row group in batches of bounded size, each with its number of rows."""
+    def stream(self, group: int, columns: Schema, batch_bytes: int | None) -> Generator[tuple[int, Arrays], None, None]:
+        """Those columns of one row group in batches of bounded size, or else in one, each with its number of rows."""
+        if batch_bytes is None:
+            ranges = merge_spans(self._spans(group, self._leaves(columns)))
+            arrays = self._store.rechecking(
+                lambda: self._decode(self._hold(ranges, [group], from_heap), [group], columns)
+            )
+            yield int(self.rows[group]), arrays
+            return
         left, step = int(self.rows[group]), max(int(batch_bytes / self.record_bytes(group, columns)), 1)
         with decoding(self.where([group])):
             for codes in (self._codes, False):

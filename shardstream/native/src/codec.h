@@ -66,6 +66,7 @@ PyObject *kernel_crc32(PyObject *module, PyObject *args);
 
 /* tables.c */
 PyObject *kernel_stack_numbers(PyObject *module, PyObject *args);
+PyObject *kernel_gather_rows(PyObject *module, PyObject *args);
 PyObject *kernel_pick_slices(PyObject *module, PyObject *args);
 
 /* jpeg.c and resample.c */

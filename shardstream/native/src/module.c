@@ -19,6 +19,7 @@ static PyMethodDef methods[] = {
     {"join_slices", kernel_join_slices, METH_VARARGS, "Copy slices of buffers end to end."},
     {"scatter", kernel_scatter, METH_VARARGS, "Fill each of many buffers from a slice of another."},
     {"hash_slices", kernel_hash_slices, METH_VARARGS, "Hash slices of buffers into buckets."},
+    {"gather_rows", kernel_gather_rows, METH_VARARGS, "Copy some rows of a table."},
     {"pick_slices", kernel_pick_slices, METH_VARARGS, "Make slices of some rows of a table of spans."},
     {"stack_numbers", kernel_stack_numbers, METH_VARARGS, "Put columns side by side, and fill their nulls."},
     {"decode_jpeg", kernel_decode_jpeg, METH_VARARGS, "Decode a box of a JPEG."},

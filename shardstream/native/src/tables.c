@@ -110,3 +110,44 @@ PyObject *kernel_pick_slices(PyObject *module, PyObject *args) {
     Py_DECREF(pins);
     return fits ? Py_NewRef(Py_None) : NULL;
 }
+
+INLINE bool gather_sized(Cursor table, Cursor rows, uint8_t *out, size_t size, size_t row_size) {
+    int64_t known = (int64_t)(remaining(table) / size);
+    for (const uint8_t *at = rows.at; at < rows.end; at += row_size, out += size) {
+        int64_t row = row_size == 4 ? (int32_t)load32(at) : (int64_t)load64(at);
+        row += row >> 63 & known;
+        if (!LIKELY((uint64_t)row < (uint64_t)known)) return false;
+        memcpy(out, table.at + (size_t)row * size, size);
+    }
+    return true;
+}
+
+INLINE bool gather(Cursor table, Cursor rows, uint8_t *out, size_t size, size_t row_size) {
+    if (size == 1) return gather_sized(table, rows, out, 1, row_size);
+    if (size == 4) return gather_sized(table, rows, out, 4, row_size);
+    if (size == 8) return gather_sized(table, rows, out, 8, row_size);
+    if (size == 12) return gather_sized(table, rows, out, 12, row_size);
+    return gather_sized(table, rows, out, size, row_size);
+}
+
+PyObject *kernel_gather_rows(PyObject *module, PyObject *args) {
+    PyObject *table_object, *rows_object, *out_object, *pins;
+    Py_ssize_t row_size;
+    Cursor table, rows;
+    Vector out;
+    if (!PyArg_ParseTuple(args, "OOnO", &table_object, &rows_object, &row_size, &out_object) || !(pins = PyList_New(0)))
+        return NULL;
+    bool fits = pin(pins, table_object, &table) && pin(pins, rows_object, &rows) && pin_writable(pins, out_object, &out);
+    if (fits && out.capacity) {
+        size_t count = row_size == 4 || row_size == 8 ? remaining(rows) / (size_t)row_size : 0;
+        if ((fits = count && count * (size_t)row_size == remaining(rows) && out.capacity % count == 0)) {
+            size_t size = out.capacity / count;
+            PyThreadState *released = out.capacity >= 4 * LARGE_COPY || count >= LARGE_COPY ? PyEval_SaveThread() : NULL;
+            fits = row_size == 4 ? gather(table, rows, out.data, size, 4) : gather(table, rows, out.data, size, 8);
+            if (released) PyEval_RestoreThread(released);
+        }
+        fits = fits || misfit();
+    }
+    Py_DECREF(pins);
+    return fits ? Py_NewRef(Py_None) : NULL;
+}
