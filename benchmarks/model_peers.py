@@ -97,7 +97,7 @@ def tf_clicks(job: Job) -> Epoch:
         ids = {"values": found["ids"].values, "offsets": found["ids"].row_splits}
         return {"label": found["label"], "dense": tf.stack([found[name] for name in DENSE], 1)} | hashed | ids
 
-    parsed = _tf_records(job, 62_500).batch(WORKLOADS["clicks"].batch_size).map(parse, auto).prefetch(auto)
+    parsed = _tf_records(job, 62_500).batch(WORKLOADS["clicks"].batch_size).map(parse, 2).prefetch(auto)
     return lambda: (batch for arrays in parsed.as_numpy_iterator() for batch in _click_batches(arrays))
 
 
@@ -124,7 +124,7 @@ def tf_photos(job: Job) -> Epoch:
         return found["label"], tf.image.random_flip_left_right(tf.cast(tf.image.resize(crop, (SIDE, SIDE)), tf.uint8))
 
     auto = tf.data.AUTOTUNE
-    parsed = _tf_records(job, 1024).map(parse, auto).batch(WORKLOADS["photos"].batch_size).prefetch(auto)
+    parsed = _tf_records(job, 1024).map(parse, 2).batch(WORKLOADS["photos"].batch_size).prefetch(auto)
     return lambda: (
         {"label": from_numpy(labels), "image": from_numpy(images).permute(0, 3, 1, 2)}
         for labels, images in parsed.as_numpy_iterator()

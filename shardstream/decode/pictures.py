@@ -1,9 +1,11 @@
-"""From one image file to pixels. libjpeg-turbo decodes ordinary JPEGs, and Pillow all headers and other files."""
+"""From one image file to pixels. Of an ordinary JPEG only the wanted part is decoded; Pillow decodes all else whole."""
 
 from __future__ import annotations
 
 import io
 import math
+import struct
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, UnidentifiedImageError
@@ -31,31 +33,54 @@ _ENDINGS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND"}
 _MARGIN = 2  # pixels beyond the reach of the filter: colours are interpolated from their neighbours
 _SPARE_SCALE = 2  # a JPEG is decoded at a reduced scale only if that leaves this many pixels for each one wanted
 
+# JPEG's markers: the usual kinds of frame, the start of the pixels, and segments that say nothing of size or rotation.
+_FRAMES, _SCAN, _PASSED_OVER = (
+    (0xFFC0, 0xFFC1, 0xFFC2),
+    0xFFDA,
+    (0xFFE0, 0xFFC4, 0xFFDB, 0xFFDD, 0xFFFE, *range(0xFFE2, 0xFFF0)),
+)
+
+
+class _Header(NamedTuple):
+    format: str
+    size: tuple[int, int]
+    end: int
+    partly: bool  # whether a part can be decoded alone, which takes a grey or colour JPEG that is not CMYK
+
 
 class Picture:
-    """An image file whose header has been read and checked. No memory has been taken for its pixels yet."""
+    """An image file whose header has been read and checked."""
 
     def __init__(self, data: bytes | None) -> None:
         if not data:
             raise DataError("it is null" if data is None else "it is empty")
-        try:
-            self._data, self._image = data, Pillow.open(file := io.BytesIO(data), formats=FORMATS)
-        except UnidentifiedImageError:
-            raise DataError(f"it starts with {data[:12]!r}, and has no whole header of {', '.join(FORMATS)}") from None
-        except Pillow.DecompressionBombError:
-            raise DataError(f"it is far past the limit of {MAX_PIXELS:,} pixels") from None
-        width, height = self._image.size
+        self._data = data
+        self._opened: Pillow.Image | None = None
+        self._header = header = _plain_jpeg_header(data) or self._open()
+        width, height = header.size
         if width * height > MAX_PIXELS:
             raise DataError(f"it has {width} × {height} pixels, past the limit of {MAX_PIXELS:,}")
         # The search starts after the header, which may hold a thumbnail with an ending of its own.
-        if data.rfind(_ENDINGS.get(self._image.format or "", b""), file.tell()) < 0:
-            raise DataError(f"it is truncated: the {self._image.format} file stops after {len(data):,} bytes")
-        self._turn = _TURNS.get(_orientation(self._image), 0)
+        if data.rfind(_ENDINGS.get(header.format, b""), header.end) < 0:
+            raise DataError(f"it is truncated: the {header.format} file stops after {len(data):,} bytes")
+        self._turn = 0 if self._opened is None else _TURNS.get(_orientation(self._opened), 0)
         self.size = (height, width) if self._turn & TRANSPOSE else (width, height)  # when upright
+
+    def _open(self) -> _Header:
+        try:
+            self._opened = image = Pillow.open(file := io.BytesIO(self._data), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise DataError(
+                f"it starts with {self._data[:12]!r}, and has no whole header of {', '.join(FORMATS)}"
+            ) from None
+        except Pillow.DecompressionBombError:
+            raise DataError(f"it is far past the limit of {MAX_PIXELS:,} pixels") from None
+        partly = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+        return _Header(image.format or "", image.size, file.tell(), partly)
 
     def render(self, box: Box, mirrored: bool, mode: str, out: np.ndarray) -> None:
         """Fill `out`, which is C × H × W, from that box of the upright picture."""
-        (width, height), turn = self._image.size, self._turn
+        (width, height), turn = self._header.size, self._turn
         left, top, right, bottom = box
         rows, columns = out.shape[1:]
         if turn & TRANSPOSE:
@@ -73,13 +98,12 @@ class Picture:
 
     def _jpeg_part(self, box: Box, rows: int, columns: int, mode: str) -> tuple[np.ndarray, Box] | None:
         """The pixels that resizing `box` needs, and the box among those. None if this file has to be decoded whole."""
-        image = self._image
-        if image.format not in ("JPEG", "MPO") or image.mode not in ("RGB", "L") or mode == "RGBA":
+        if not self._header.partly or mode == "RGBA":
             return None
         across, down = (box[2] - box[0]) / columns, (box[3] - box[1]) / rows
         divisor = next((n for n in (8, 4, 2) if n * _SPARE_SCALE <= min(across, down)), 1)
         left, top, right, bottom = (edge / divisor for edge in box)
-        width, height = (-(-side // divisor) for side in image.size)
+        width, height = (-(-side // divisor) for side in self._header.size)
         beside, above = across / divisor + _MARGIN, down / divisor + _MARGIN
         first = max(0, int(left - beside)), max(0, int(top - above))
         last = min(width, math.ceil(right + beside)), min(height, math.ceil(bottom + above))
@@ -89,13 +113,28 @@ class Picture:
         return pixels, (left - start, top - first[1], right - start, bottom - first[1])
 
     def _whole(self, mode: str) -> np.ndarray:
-        image = self._image
+        image: Pillow.Image = self._opened or Pillow.open(io.BytesIO(self._data), formats=FORMATS)
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip to white
-            image = Pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # type: ignore[assignment]
+            image = Pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif "transparency" in image.info:
-            image = image.convert("RGBA")  # type: ignore[assignment]
+            image = image.convert("RGBA")
         pixels = np.asarray(image if image.mode == mode else image.convert(mode))
         return pixels.reshape(*pixels.shape[:2], -1)
+
+
+def _plain_jpeg_header(data: bytes) -> _Header | None:
+    """The header of a JPEG that has no EXIF data and nothing unusual. Pillow would hold the GIL ten times as long."""
+    at, size = 2, None
+    while data.startswith(b"\xff\xd8") and at + 10 <= len(data):
+        marker, length, bits, height, width, channels = struct.unpack_from(">HHBHHB", data, at)
+        if marker == _SCAN and size:
+            return _Header("JPEG", size, at, partly=True)
+        if marker in _FRAMES and not size and bits == 8 and channels in (1, 3) and width and height:
+            size = width, height
+        elif marker not in _PASSED_OVER:
+            break
+        at += 2 + length
+    return None
 
 
 def _orientation(image: Pillow.Image) -> int:

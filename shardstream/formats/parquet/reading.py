@@ -10,6 +10,7 @@ from threading import Lock
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shardstream.columns.buffers import Columns
 from shardstream.columns.schema import Schema
@@ -141,6 +142,8 @@ class ParquetWindow:
             last = not self._unread[number]
         if last:
             shard.confirm_unchanged()
+            if self._blocks[blocks[0]].streamed:  # or Arrow's allocator would keep a window's worth of freed pages
+                pa.default_memory_pool().release_unused()
 
     def _read(self, shard: OpenShard, number: int) -> None:
         block, first, last = self._blocks[number], self._firsts[number], self._firsts[number + 1]
