@@ -58,7 +58,7 @@ class ColumnRequest:
     def bind(self, read: Schema) -> Decoding:
         """How to make the caller's columns from those that `select` chose."""
         by_name = {column.name: column for column in read}
-        steps, ragged = [], {}
+        outputs, ragged = [], {}
         for name in by_name if self._named is None else self._named:
             decoder, result = self._decoders.get(name), by_name.get(name)
             if isinstance(decoder, RaggedDecoder) and not (result and decoder.fits(result)):
@@ -73,8 +73,8 @@ class ColumnRequest:
                         decoder if isinstance(decoder, RaggedDecoder) else decode.Jagged(), result
                     )
             if result is not None:
-                steps.append(_Step(result, decoder))
-        return Decoding(tuple(steps), ragged)
+                outputs.append(_Output(result, decoder))
+        return Decoding(tuple(outputs), ragged)
 
 
 def _misfit(decoder: ColumnDecoder, column: Column) -> UsageError:
@@ -93,7 +93,7 @@ class RaggedColumn(NamedTuple):
     column: Column | None  # None if only a transform makes it
 
 
-class _Step(NamedTuple):
+class _Output(NamedTuple):
     result: Column
     decoder: ColumnDecoder | None
 
@@ -102,20 +102,20 @@ class _Step(NamedTuple):
 class Decoding:
     """The stage that makes the caller's columns from those that were read. It notes the records that fail."""
 
-    steps: tuple[_Step, ...]
+    outputs: tuple[_Output, ...]
     ragged: Mapping[str, RaggedColumn]
 
     @property
     def schema(self) -> Schema:
-        return tuple(step.result for step in self.steps)
+        return tuple(output.result for output in self.outputs)
 
     @property
     def is_random(self) -> bool:
-        return any(decoder.is_random for _, decoder in self.steps if decoder)
+        return any(decoder.is_random for _, decoder in self.outputs if decoder)
 
     @property
     def record_bytes(self) -> int:
-        return sum(decoder.record_bytes(result) for result, decoder in self.steps if decoder)
+        return sum(decoder.record_bytes(result) for result, decoder in self.outputs if decoder)
 
     def __call__(self, chunk: Chunk, map: Map) -> Chunk:
         context, read = DecodeContext(chunk.ids if chunk.draws is None else chunk.draws, map, {}), chunk.columns
@@ -123,6 +123,6 @@ class Decoding:
             result.name: decoder.decode([read[name] for name in decoder.sources(result.name)], result, context)
             if decoder
             else read[result.name]
-            for result, decoder in self.steps
+            for result, decoder in self.outputs
         }
         return Chunk(columns, chunk.ids, chunk.pads, context.failures)

@@ -50,6 +50,8 @@ def _is_public(cls):
 
 def names():
     public = {f"{module.__name__}.{n}": getattr(module, n) for module in (shardstream, compat) for n in module.__all__}
+    decode = public.pop("shardstream.decode")
+    public |= {f"shardstream.decode.{name}": getattr(decode, name) for name in decode.__all__}
     return {name: members(value) if inspect.isclass(value) else parameters(value) for name, value in public.items()}
 
 

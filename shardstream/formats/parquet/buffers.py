@@ -174,21 +174,21 @@ class SliceBuffer:
     def __init__(self, column: Column, records: int, order: np.ndarray, allocate: Allocate) -> None:
         self._column, self._records, self._order, self._allocate = column, records, order, allocate
         self._item_bytes = 1 if column.numpy is None else column.numpy.itemsize
-        self._pieces: dict[int, _Piece] = {}
+        self._pieces: dict[int, _Records] = {}
         self._entries: dict[int, tuple[pa.Array, _Entries]] = {}  # for each dictionary, by its identity
         self._codes: DenseBuffer | None = None
 
     def put(self, at: int, array: pa.Array) -> None:
         if isinstance(array, Blobs):
-            self._pieces[at] = _Piece(_Entries(array.data, np.array(array.starts), np.array(array.lengths)))
+            self._pieces[at] = _Records(_Entries(array.data, np.array(array.starts), np.array(array.lengths)))
         elif isinstance(array, Codes):
             key, dictionary = id(array.dictionary), array.dictionary
             _, entries = self._entries.get(key) or self._entries.setdefault(key, (dictionary, self._split(dictionary)))
-            self._pieces[at] = _Piece(entries, array.codes)
+            self._pieces[at] = _Records(entries, array.codes)
         else:
             if self._column.dtype == pa.string():
                 check_values(array, self._column)
-            self._pieces[at] = _Piece(self._split(array))
+            self._pieces[at] = _Records(self._split(array))
 
     def _split(self, array: pa.Array) -> _Entries:
         if self._column.shape:
@@ -216,7 +216,7 @@ class SliceBuffer:
                 table = tables[entries] = tables[entries] if entries in tables else _table({entries: numbers[entries]})
                 gather(table, codes, self._spans[at : at + len(codes)])
 
-    def _seal_codes(self, pieces: Mapping[int, _Piece], numbers: Mapping[_Entries, int]) -> None:
+    def _seal_codes(self, pieces: Mapping[int, _Records], numbers: Mapping[_Entries, int]) -> None:
         self._spans = _table(numbers)
         entries = self._slices(np.arange(len(self._spans)))
         self._dictionary = Dictionary(entries, len(self._order), text=not self._column.is_bytes)
@@ -256,7 +256,7 @@ class _Entries:
         spans[:, 0], spans[:, 1], spans[:, 2] = self.starts, self.counts, chunk
 
 
-class _Piece(NamedTuple):
+class _Records(NamedTuple):
     entries: _Entries
     codes: np.ndarray | None = None  # each record's entry; None if the entries are the records
 

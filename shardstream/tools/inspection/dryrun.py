@@ -12,7 +12,7 @@ import numpy as np
 from shardstream.order.plan import EpochPlan
 from shardstream.order.settings import RECORD_OVERHEAD_BYTES, Position, record_bytes
 from shardstream.reading.blocks import BlockFinder
-from shardstream.reading.lane import CHUNK_BYTES
+from shardstream.reading.lane import chunk_bytes
 from shardstream.reading.stream import Stream
 from shardstream.tools.inspection.cost import CostModel, LaneCost
 
@@ -96,7 +96,7 @@ def dry_run(stream: Stream, position: Position) -> DryRun:
         padded=int(deal.pads[lanes].sum()),
         bytes=round(size),
         requests=round(requests),
-        memory_bytes=max((_peak_bytes(lane, batch_size) for lane in simulated), default=0),
+        memory_bytes=max((_peak_bytes(lane, batch_size, chunk_bytes(stream)) for lane in simulated), default=0),
         blocks_a_window=median_low(blocks or [0]),
         windows_a_lane=round(len(blocks) / share / max(1, len(lanes))),
         lanes=len(lanes),
@@ -131,8 +131,8 @@ def _simulate(stream: Stream, plan: EpochPlan, lanes: np.ndarray, records: int) 
     return simulated
 
 
-def _peak_bytes(lane: _SimulatedLane, batch_size: int) -> int:
+def _peak_bytes(lane: _SimulatedLane, batch_size: int, chunk: float) -> int:
     """Two windows, and the decoded chunks that wait."""
     windows = max(map(sum, pairwise([0.0, *lane.memory])))
-    chunk = max(CHUNK_BYTES, batch_size * sum(lane.memory) / lane.records)
+    chunk = max(chunk, batch_size * sum(lane.memory) / lane.records)
     return round(windows + min(_QUEUED_CHUNKS * chunk, sum(lane.memory)))
