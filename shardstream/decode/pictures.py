@@ -45,7 +45,7 @@ class _Header(NamedTuple):
     format: str
     size: tuple[int, int]
     end: int
-    partly: bool  # whether a part can be decoded alone, which takes a grey or colour JPEG that is not CMYK
+    jpeg_mode: str | None  # "L" or "RGB" for a JPEG of which a part can be decoded alone
 
 
 class Picture:
@@ -76,7 +76,7 @@ class Picture:
         except Pillow.DecompressionBombError:
             raise DataError(f"it is far past the limit of {MAX_PIXELS:,} pixels") from None
         partly = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
-        return _Header(image.format or "", image.size, file.tell(), partly)
+        return _Header(image.format or "", image.size, file.tell(), image.mode if partly else None)
 
     def render(self, box: Box, mirrored: bool, mode: str, out: np.ndarray) -> None:
         """Fill `out`, which is C × H × W, from that box of the upright picture."""
@@ -98,7 +98,7 @@ class Picture:
 
     def _jpeg_part(self, box: Box, rows: int, columns: int, mode: str) -> tuple[np.ndarray, Box] | None:
         """The pixels that resizing `box` needs, and the box among those. None if this file has to be decoded whole."""
-        if not self._header.partly or mode == "RGBA":
+        if self._header.jpeg_mode is None:
             return None
         across, down = (box[2] - box[0]) / columns, (box[3] - box[1]) / rows
         divisor = next((n for n in (8, 4, 2) if n * _SPARE_SCALE <= min(across, down)), 1)
@@ -107,9 +107,12 @@ class Picture:
         beside, above = across / divisor + _MARGIN, down / divisor + _MARGIN
         first = max(0, int(left - beside)), max(0, int(top - above))
         last = min(width, math.ceil(right + beside)), min(height, math.ceil(bottom + above))
-        if (part := decode_part(self._data, divisor, len(mode), (*first, *last))) is None:
+        decoded = "L" if mode == self._header.jpeg_mode == "L" else "RGB"
+        if (part := decode_part(self._data, divisor, len(decoded), (*first, *last))) is None:
             return None
         pixels, start = part
+        if decoded != mode:
+            pixels = np.atleast_3d(np.asarray(Pillow.fromarray(pixels).convert(mode)))
         return pixels, (left - start, top - first[1], right - start, bottom - first[1])
 
     def _whole(self, mode: str) -> np.ndarray:
@@ -118,19 +121,18 @@ class Picture:
             image = Pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         elif "transparency" in image.info:
             image = image.convert("RGBA")
-        pixels = np.asarray(image if image.mode == mode else image.convert(mode))
-        return pixels.reshape(*pixels.shape[:2], -1)
+        return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
 
 
 def _plain_jpeg_header(data: bytes) -> _Header | None:
     """The header of a JPEG that has no EXIF data and nothing unusual. Pillow would hold the GIL ten times as long."""
-    at, size = 2, None
+    at, frame = 2, None
     while data.startswith(b"\xff\xd8") and at + 10 <= len(data):
         marker, length, bits, height, width, channels = struct.unpack_from(">HHBHHB", data, at)
-        if marker == _SCAN and size:
-            return _Header("JPEG", size, at, partly=True)
-        if marker in _FRAMES and not size and bits == 8 and channels in (1, 3) and width and height:
-            size = width, height
+        if marker == _SCAN and frame:
+            return frame._replace(end=at)
+        if marker in _FRAMES and not frame and bits == 8 and channels in (1, 3) and width and height:
+            frame = _Header("JPEG", (width, height), at, "L" if channels == 1 else "RGB")
         elif marker not in _PASSED_OVER:
             break
         at += 2 + length

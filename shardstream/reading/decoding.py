@@ -45,11 +45,12 @@ class ColumnRequest:
         """What to read from a dataset whose columns are `stored`. The column `also` is read in any case."""
         if self._named is None:
             return select(None)
-        types = {name: how for name, how in self._named.items() if name not in self._decoders}
-        present = {column.name for column in stored}
+        given = {name: how for name, how in self._named.items() if name not in self._decoders}
+        types, present = dict(given), {column.name for column in stored}
         for name, decoder in self._decoders.items():
             lenient = self._transformed and isinstance(decoder, RaggedDecoder)
-            for column in select(decoder.sources(name)) if name in present or not lenient else ():
+            sources = {source: given.get(source) for source in decoder.sources(name)}
+            for column in select(sources) if name in present or not lenient else ():
                 if not (fits := decoder.fits(column)) and not lenient:
                     raise _misfit(decoder, column)
                 types[column.name] = types.get(column.name) or (decoder.read_as(column) if fits else None)
@@ -65,8 +66,6 @@ class ColumnRequest:
                 ragged[name], decoder = RaggedColumn(decoder, None), None
             if decoder is not None:
                 inputs = tuple(by_name[source] for source in decoder.sources(name))
-                if misfits := [column for column in inputs if not decoder.fits(column)]:  # as another entry reads it
-                    raise _misfit(decoder, misfits[0])
                 result = decoder.result(name, inputs)
                 if not result.dense:
                     ragged[name] = RaggedColumn(

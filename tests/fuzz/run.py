@@ -30,6 +30,7 @@ CASES = {
     "text_index": 40,
     "manifest": 400,
     "checkpoint": 400,
+    "image": 400,
 }
 LONG_FACTOR = 25
 CASE_SECONDS = 60  # a case that takes longer has hung

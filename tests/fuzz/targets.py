@@ -11,7 +11,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
+from shardstream import decode
+from shardstream.columns.buffers import ByteSlices
+from shardstream.decode.base import DecodeContext
 from shardstream.errors import CheckpointError, ShardstreamError
 from shardstream.formats import Block, tfrecord
 from shardstream.formats.catalog import Catalog
@@ -25,6 +29,8 @@ from shardstream.order.plan import EpochPlan
 from shardstream.order.settings import OrderSettings, Position, Shuffle, SourceLayout
 from shardstream.storage import Store
 from shardstream.storage.documents import digest
+from tests.decoding.pictures import every_kind
+from tests.decoding.test_kernels import compare_kernels
 from tests.support.windows import take
 from tests.tfrecord import wire
 from tests.tfrecord.agreement import compare
@@ -172,6 +178,17 @@ class Targets:
                     take(reader_of(catalog), [Block(number, 0, min(shard.records, 6))])
 
         return _outcome(attempt)
+
+    def image(self, rng):
+        """A damaged picture gives pixels or an error. The other kernels of the decoders run here too."""
+        compare_kernels(rng)
+        data = rng.choice(list(every_kind().values()))
+        cut = rng.choice([len(data), 700])  # most of what can go wrong is in the header
+        data = wire.mutate(rng, data[:cut]) + data[cut:]
+        decoder = decode.Image(rng.choice([3, 40]), "random", flip=True, mode=rng.choice(["RGB", "L"]))
+        context = DecodeContext(np.array([rng.getrandbits(60)]), map, {})
+        decoder.decode([ByteSlices.of(pa.array([data], pa.binary()))], decoder.result("image", ()), context)
+        return "refused" if context.failures else "read"
 
     def checkpoint(self, rng):
         settings = OrderSettings(rng.choice([None, Shuffle(4096)]), 7, drop_last=rng.random() < 0.3)

@@ -33,6 +33,14 @@ def random_topology(random):
     return Topology(random.choice([1, 2, 3, 4, 7]), random.choice([1, 1, 2, 3]), random.choice([1, 2, 5, 8, 32]))
 
 
+def ids_of(read):
+    """Where records are grouped, each has a length that follows from its id."""
+    if read.grouping is None:
+        return read.ids()
+    ids = read._replace(order=read.grouping.order).ids()
+    return ids[read.grouping.picks(ids * 7919 % 53)]
+
+
 def rank_batches(extents, settings, position, rank):
     """The rank's batches from `position` on, as a loader takes them from its workers in turn: lists of (id, pad)."""
     plan = EpochPlan(extents, settings, position)
@@ -41,7 +49,7 @@ def rank_batches(extents, settings, position, rank):
     for worker in range(workers):
         lane = []
         for visit in plan.reads(rank, worker):
-            ids = visit.ids().tolist()
+            ids = ids_of(visit).tolist()
             lane += [(number, at >= len(ids) - visit.pads) for at, number in enumerate(ids)]
         lanes.append([lane[at : at + batch_size] for at in range(0, len(lane), batch_size)])
     batches = [lanes[(position.steps + step) % workers].pop(0) for step in range(plan.steps_left(rank))]

@@ -30,6 +30,22 @@ for url in sys.argv[1:]:
     dataset = shardstream.ShardedIterableDataset(url, batch_size=8, shuffle=True)
     print(sorted(number for batch in shardstream.StreamLoader(dataset) for number in batch["n"].tolist()))
 """
+NO_TORCH = """
+from shardstream import ShardedDataset, ShardedIterableDataset, StreamLoader, decode
+for url, transform in (("tfrecord", None), ("parquet", dict)):
+    columns = {"n": None, "text": decode.Hash(9)}
+    data = ShardedIterableDataset(url, batch_size=8, shuffle=True, columns=columns, transform=transform)
+    for output, workers in (("numpy", 2), ("arrow", 0)):
+        batches = StreamLoader(data, output=output, num_workers=workers)
+        assert sorted(n for batch in batches for n in batch["n"].tolist()) == list(range(len(data)))
+assert ShardedDataset("parquet")[3]["text"] == "r3"
+for make, cure in ((lambda: StreamLoader(data), "output='numpy'"), (lambda: decode.Image(8), "[image]")):
+    try:
+        make()
+        raise AssertionError(cure)
+    except ModuleNotFoundError as error:
+        assert cure in str(error)
+"""
 HELP = """
 import sys
 from shardstream_cli.main import main
@@ -114,7 +130,7 @@ def repository(tmp_path_factory):
     return folder
 
 
-def test_a_wheel_builds_without_torch_and_streams_with_it(repository, tmp_path):
+def test_a_wheel_works_without_torch_and_with_it(repository, tmp_path):
     run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, repository, cwd=tmp_path)  # via an sdist
     [wheel] = tmp_path.glob("*-cp310-abi3-*.whl")
     with zipfile.ZipFile(wheel) as archive:
@@ -129,6 +145,7 @@ def test_a_wheel_builds_without_torch_and_streams_with_it(repository, tmp_path):
     environment.build_and_inspect("tfrecord")
     environment.build_and_inspect("parquet")
     assert "[s3]" in environment.run(environment.command, "inspect", "s3://bkt/x", status=2).stderr
+    environment.run(environment.python, "-c", NO_TORCH)
 
     environment.link("torch")
     environment.stream("tfrecord", "parquet")
