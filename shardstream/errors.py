@@ -36,8 +36,9 @@ class TransformError(ShardstreamError):
     @property
     def record_id(self) -> int | None:
         """The `__id__` of the record that a dataset failed on. It is None for a whole batch, and in a build."""
-        # It is read from the message, as that is all that torch's DataLoader passes on from a worker.
-        found = re.search(r" (?:on|for) record (\d+) \(number \d+ in ", str(self))
+        # It is read from the message, as torch's DataLoader passes on nothing else from a worker, and adds a traceback.
+        message = str(self).rpartition(f"\n{__name__}.TransformError: ")[2]
+        found = re.match(r"(?:the transform|a decoder) [\w ]+? record (\d+) \(", message)
         return int(found[1]) if found else None
 
 

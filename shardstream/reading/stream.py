@@ -17,6 +17,7 @@ from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, SchemaError, UsageError
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.files import listed_entries
 from shardstream.formats.traits import FORMATS
 from shardstream.manifest import Manifest
 from shardstream.order.arrays import bounds, interval_of
@@ -149,8 +150,10 @@ class Stream:
         source = int(interval_of(self.edges, order_id))
         catalog, number = self.catalogs[source], int(order_id - self.edges[source])
         shard = int(interval_of(catalog.manifest.starts, number))
-        place = catalog.data.locate(catalog.manifest.shard(shard).path)
-        return f"record {number} (number {number - catalog.manifest.starts[shard]} in {place})"
+        entry, place = catalog.manifest.shard(shard), number - catalog.manifest.starts[shard]
+        if FORMATS[catalog.manifest.format].loose:
+            return f"record {number} ({catalog.data.locate(listed_entries(catalog, entry)[place].path)})"
+        return f"record {number} (number {place} in {catalog.data.locate(entry.path)})"
 
 
 def _versions(version: int | Mapping[Any, int] | None, sources: Sequence[Any], mixed: bool) -> list[int | None]:
@@ -186,8 +189,8 @@ def _check_lengths(stored: Column, read: Column) -> None:
 
     if measure(stored) is None:
         raise UsageError(
-            f"group_by names the column {stored.name!r}, which is {stored.type_text}, so its records do not differ in "
-            "length. Name a column of ragged arrays, lists, text or bytes, or one that holds each record's length."
+            f"group_by names the column {stored.name!r}, which is {stored.type_text}, and gives no lengths to group by. "
+            "Name a column of ragged arrays, lists, text or bytes, or one of numbers that has each record's length."
         )
     if measure(stored) != measure(read):
         raise UsageError(

@@ -53,13 +53,13 @@ class Collate:
         return columns | made | (_in_one_storage(small) if sent else {})
 
     def _joined(self, records: Sequence[Any]) -> Columns:
-        """The columns that have Jagged or Padded. A transform may leave out one that it was given."""
+        """The columns that have Jagged or Padded. A dict from a transform may lack one that it was given."""
         joined = {}
         for name, (decoder, column) in self._ragged.items():
             found = [record[name] for record in records if isinstance(record, Mapping) and name in record]
             if len(found) == len(records):
                 joined[name] = decoder.from_rows(found, name, column)
-            elif found or name not in self._names:
+            elif found or name not in self._names or not isinstance(records[0], Mapping):
                 raise UsageError(
                     f"columns= has {decoder!r} for {name!r}, which the transform did not return for every record. "
                     "Return a dict with that key, or check the name."

@@ -68,6 +68,8 @@ class ShardedIterableDataset(IterableDataset[Any]):
         self._max_errors = whole_number("max_errors", max_errors)
         given = given_rank(rank, world_size)
         settings = make_settings(shuffle=shuffle, seed=seed, drop_last=drop_last, even=even)
+        if settings.group_by is not None and batch_size is None:
+            raise UsageError("group_by makes batches of like length, so give the dataset the loader's batch_size.")
         self._stream = Stream.open(
             source,
             settings,

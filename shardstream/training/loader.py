@@ -49,7 +49,7 @@ class _Iteration:
     scope: Scope | None = None
     batches: Iterator[Any] | None = None
     counters: list[Counters] = field(default_factory=list)
-    budgets: dict[int, ErrorBudget] = field(default_factory=dict)  # by worker
+    budgets: list[ErrorBudget] = field(default_factory=list)  # one for each worker; they outlast a skip
 
 
 class BatchLoader:
@@ -211,8 +211,7 @@ class BatchLoader:
 
     def _count_errors(self, running: _Iteration, errors: Sequence[str]) -> None:
         position = running.progress.position
-        fresh = ErrorBudget(maker_of(self.dataset).max_errors)
-        running.budgets.setdefault(position.steps % position.topology.workers, fresh).spend(errors)
+        running.budgets[position.steps % position.topology.workers].spend(errors)
         self._totals["replaced"] += len(errors)
 
     def _advance(self, running: _Iteration, steps: int, *, skipped: bool = False) -> None:
@@ -229,6 +228,7 @@ class BatchLoader:
         maker = maker_of(
             self.dataset, collate_fn=self._collate_fn, batch_transform=self._batch_transform, output=self._output
         )
+        running.budgets = running.budgets or [ErrorBudget(maker.max_errors) for _ in range(max(1, self.num_workers))]
         batches, running.counters = self._workers.start(maker, plan, progress.rank, self.num_workers, scope)
         if pin := devices.pinner(target, self._pin_memory):
             batches = map(pin, batches)

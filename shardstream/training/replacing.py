@@ -51,7 +51,7 @@ def check_count(errors: Sequence[str], limit: int, spent: int = 0) -> None:
         advice = (
             f"That is one more than max_errors={limit} allows a worker in a pass. Mend the data, or raise max_errors."
             if limit
-            else "To go on with a good record in its place, give the dataset max_errors=n."
+            else "To go on with a good record in its place, use ShardedIterableDataset(max_errors=n)."
         )
         raise TransformError(f"{errors[limit - spent].removesuffix('.')}. {advice}")
 

@@ -119,7 +119,7 @@ def test_record_id_is_the_place_in_the_source_and_none_for_a_batch(tmp_path):
             read()
         assert raised.value.record_id == 7
     with pytest.raises(TransformError) as raised:
-        list(StreamLoader(ShardedIterableDataset(clean, max_errors=9), batch_transform=lambda batch: 1 / 0))
+        list(StreamLoader(ShardedIterableDataset(clean, max_errors=9), batch_transform=lambda batch: read()))
     assert raised.value.record_id is None
 
 

@@ -126,6 +126,11 @@ def test_the_checkpoint_names_the_column_and_inspect_follows_it(source, tmp_path
         ] == wanted
 
 
+def test_grouping_needs_a_batch_size(source):
+    with pytest.raises(UsageError, match="batch_size"):
+        dataset(source, batch_size=None)
+
+
 def test_the_grouped_order_never_changes():
     layouts, settings = [extent((900, 7, 100))], OrderSettings(Shuffle(100_000, group_by="x"), 3)
     position = Position.from_json({"epoch": 1, "stages": [[1, 1, 2, 9], [2, 1, 3, 5]]})
@@ -136,7 +141,7 @@ def test_the_grouped_order_never_changes():
     ("column", "columns", "words"),
     [
         ("nothing", None, "no column 'nothing'"),
-        ("pair", None, "do not differ in length"),
+        ("pair", None, "no lengths to group by"),
         ("raw", {"raw": "int8"}, "other"),
     ],
 )

@@ -181,6 +181,14 @@ def test_a_broken_file_is_an_error_that_names_its_record(tmp_path, data, words):
     assert raised.value.record_id == 3
 
 
+def test_a_loose_file_is_named_by_its_path(tmp_path):
+    (tmp_path / "a.jpg").write_bytes(saved(photograph()))
+    (tmp_path / "b.jpg").write_bytes(b"no picture")
+    with pytest.raises(TransformError, match=r"record 1 \(.*/b.jpg\)") as raised:
+        ShardedDataset(Files(tmp_path), columns={"data": decode.Image(8)})[1]
+    assert raised.value.record_id == 1
+
+
 def test_no_memory_is_taken_for_a_file_that_is_refused(monkeypatch):
     files = broken_files()
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)  # which many programs set

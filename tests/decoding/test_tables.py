@@ -106,6 +106,8 @@ def test_padded_and_jagged_apply_to_what_a_transform_returns(tmp_path):
     }
     with pytest.raises(TransformError, match="'idz', which the transform did not return"):
         only_batch(source, {"text": None, "idz": decode.Jagged()}, transform=tokenise)
+    with pytest.raises(TransformError, match="Return a dict with that key"):
+        only_batch(source, {"text": decode.Padded()}, transform=lambda record: ([1], 0))
     with pytest.raises(TransformError, match="'text' holds a str"):
         only_batch(source, {"text": decode.Jagged()}, transform=dict)
 

@@ -52,3 +52,18 @@ def test_a_dictionary_that_is_not_text_or_is_too_short(tmp_path, buffer):
     assert read(path, buffer, columns={"word": "bytes"})["word"][:2] == [b"aaa", b"b\xffb"]
     with pytest.raises(DamagedError, match="row group 0"):
         read(patched(tmp_path, b"\x4c\x15\x08", b"\x4c\x15\x06"), buffer)  # its header counts 3 values, not 4
+
+
+def test_plain_pages_cannot_hide_an_unknown_writers_repeated_value(tmp_path):
+    path, chunks = tmp_path / "a.parquet", [["aaa", "bbb", "ccc"] * 1000, ["ddd"]]
+    words = pa.chunked_array([pa.array(chunk).dictionary_encode() for chunk in chunks])
+    pq.write_table(pa.table({"word": words}), path, compression="none", write_statistics=False)
+    path.write_bytes(path.read_bytes().replace(b"bbb", b"aaa").replace(b"parquet-cpp", b"some-writer"))
+    assert read(path, "256MB")["word"] == ["aaa", "aaa", "ccc"] * 1000 + ["ddd"]
+
+
+@pytest.mark.parametrize("buffer", BUFFERS)
+def test_a_value_that_no_record_has_need_not_fit(tmp_path, buffer):
+    words = pa.DictionaryArray.from_arrays([0, 1] * 5000, [b"a", b"b", b"\xff"])
+    pq.write_table(pa.table({"word": words}), tmp_path / "a.parquet")
+    assert read(tmp_path, buffer, columns={"word": "string"})["word"] == ["a", "b"] * 5000

@@ -274,8 +274,8 @@ class OpenShard:
         columns: Sequence[Column],
     ) -> Dictionaries:
         stored = self.footer.leaves if columns else {}
-        strings = [c.name for c in columns if is_string(c.arrow) and len(stored.get(c.name, ())) == 1]
-        return Dictionaries(file.slice, metadata, numbers, {name: stored[name][0] for name in strings})
+        strings = [c for c in columns if is_string(c.arrow) and len(stored.get(c.name, ())) == 1]
+        return Dictionaries(file.slice, metadata, numbers, {column: stored[column.name][0] for column in strings})
 
     def _passes(self, columns: Sequence[Column]) -> list[tuple[list[int], dict[str, Any]]]:
         """The leaves and options of each pass over the file. INT96 times take a second one: see `exact_times`."""
@@ -298,7 +298,7 @@ class OpenShard:
                 for leaves, options in self._passes(columns):
                     reader = open_file(held, metadata, read_dictionary=coded.leaves, **options)
                     tables.append(reader.read_row_groups(numbers, leaves, use_threads=False))
-                if coded.are_sound(tables):
+                if coded.are_usable(tables):
                     break
             return self._converted(tables, columns, rows, groups, coded)
 
@@ -321,7 +321,7 @@ class OpenShard:
                     pieces = [exact_times(found[0].combine_chunks(), found[1].combine_chunks(), column)]
                 else:
                     pieces = found[0].chunks if found else [self._absent(column, rows)]
-                fitted = coded.codes if column.name in coded else convert
+                fitted = coded.codes if column in coded else convert
                 arrays[column.name] = [fitted(piece, column) for piece in pieces if len(piece)]
         return arrays
 
@@ -346,7 +346,7 @@ class OpenShard:
         with decoding(self.where([group])):
             for codes in (self._codes, False):
                 coded, batches = self._batches(group, columns, step, codes)
-                if coded.are_sound(tables := next(batches)):
+                if coded.are_usable(tables := next(batches)):
                     break
             while True:
                 rows = min(max(tables[0].num_rows, 1) if tables else step, left)
