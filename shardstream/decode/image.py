@@ -67,12 +67,15 @@ class Image(ColumnDecoder):
                 raise UsageError(f"Image's resize goes with crop='center', not crop={self.crop!r}. Leave it out.")
         _check_range("scale", self.scale, 1, "(0.08, 1)")
         _check_range("ratio", self.ratio, MAX_PIXELS, "(3/4, 4/3)")
+        if self.crop != "random" and (*self.scale, *self.ratio) != (*Image.scale, *Image.ratio):
+            raise UsageError(f"Image's scale and ratio go with crop='random', not crop={self.crop!r}. Leave them out.")
 
     @property
     def shape(self) -> tuple[int, int]:
         pair = isinstance(self.size, Sequence) and len(self.size) == 2
         height, width = self.size if pair else (self.size, self.size)  # type: ignore[misc]
-        return whole_number("Image's size", height, 1), whole_number("Image's size", width, 1)
+        name = "Image's size is a side or (H, W), and each"
+        return whole_number(name, height, 1), whole_number(name, width, 1)
 
     @property
     def is_random(self) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardstream.columns.arrays import dense_view, null_mask, number_slots, without_nulls
-from shardstream.columns.casting import cast_numbers, try_cast
+from shardstream.columns.casting import cast, cast_numbers, try_cast
 from shardstream.columns.errors import ConversionError
 from shardstream.columns.schema import Column, Schema, numpy_type
 from shardstream.decode.base import ColumnDecoder, DecodeContext
@@ -39,15 +39,17 @@ def _stacked(columns: Sequence[tuple[str, Any]], filler: np.generic, failures: d
     """Named columns of single numbers side by side, in the type of `filler`."""
     buffers, dtype = [], filler.dtype
     for name, column in columns:
+        if isinstance(column, pa.Array) and pa.types.is_decimal(column.type):
+            column = cast(column, pa.float64(), declared=True)
         if isinstance(column, pa.Array) and numpy_type(column.type) == dtype != np.bool_:
             buffers.append((*column.buffers()[::-1], column.offset))
             continue
         stored, valid = (column, None) if isinstance(column, np.ndarray) else number_slots(column)
-        cast, wrong = try_cast(stored, dtype, rounding=True)
+        converted, wrong = try_cast(stored, dtype, rounding=True)
         if wrong is not None:
             for row in np.flatnonzero(wrong if valid is None else wrong & valid).tolist():
                 failures.setdefault(row, f"column {name!r} holds {stored[row]}, which {dtype} cannot hold")
-        buffers.append((cast, None if valid is None else np.packbits(valid, bitorder="little"), 0))
+        buffers.append((converted, None if valid is None else np.packbits(valid, bitorder="little"), 0))
     out = np.empty((len(columns[0][1]), len(columns)), dtype)
     stack_numbers(tuple(buffers), np.array([filler]), out)
     return out
@@ -101,6 +103,8 @@ class Stack(ColumnDecoder):
     takes = "columns of single numbers"
 
     def __init__(self, names: Iterable[str], fill: float | None = None, dtype: Any = "float32") -> None:
+        if isinstance(names, (set, frozenset)):
+            raise UsageError("Stack was given a set, whose order differs between processes. Give sorted(names).")
         listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else ()
         if not listed or not all(isinstance(name, str) for name in listed):
             raise UsageError(f"Stack takes a list of column names, as in Stack(['age', 'price']), not {names!r}.")
@@ -119,12 +123,14 @@ class Stack(ColumnDecoder):
 
     @classmethod
     def fits(cls, stored: Column) -> bool:
-        return Fill.fits(stored) and not stored.shape
+        return (Fill.fits(stored) or pa.types.is_decimal(stored.dtype)) and not stored.shape
 
     def read_as(self, stored: Column) -> str | None:
-        return f"{self.dtype}?" if stored.numpy is None else None
+        return f"{self.dtype}?" if pa.types.is_null(stored.dtype) else None
 
     def result(self, name: str, inputs: Schema) -> Column:
+        if np.dtype(self.dtype).kind != "f" and (decimals := [column for column in inputs if column.numpy is None]):
+            raise UsageError(f"column {decimals[0].name!r} is {decimals[0].type_text}. Stack it with a float dtype.")
         if self.fill is not None:
             as_filler(self.fill, self.dtype, name)
         elif nullable := [column for column in inputs if column.nullable]:

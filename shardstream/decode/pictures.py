@@ -1,4 +1,4 @@
-"""From one image file to pixels. Of an ordinary JPEG only the wanted part is decoded; Pillow decodes all else whole."""
+"""From one image file to pixels. Of a JPEG only the wanted part is decoded; Pillow decodes all else whole."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class _Header(NamedTuple):
     format: str
     size: tuple[int, int]
     end: int
-    jpeg_mode: str | None  # "L" or "RGB" for a JPEG of which a part can be decoded alone
+    jpeg_mode: str | None  # "L", "RGB" or "CMYK"; None for other formats
 
 
 class Picture:
@@ -53,7 +53,9 @@ class Picture:
 
     def __init__(self, data: bytes | None) -> None:
         if not data:
-            raise DataError("it is null" if data is None else "it is empty")
+            raise DataError("it is empty" if data == b"" else "it is null, or only its path was stored")
+        if data[8:12] == b"WEBP" and len(data) < int.from_bytes(data[4:8], "little") + 8:
+            raise _truncated("WEBP", data)
         self._data = data
         self._opened: Pillow.Image | None = None
         self._header = header = _plain_jpeg_header(data) or self._open()
@@ -62,7 +64,7 @@ class Picture:
             raise DataError(f"it has {width} × {height} pixels, past the limit of {MAX_PIXELS:,}")
         # The search starts after the header, which may hold a thumbnail with an ending of its own.
         if data.rfind(_ENDINGS.get(header.format, b""), header.end) < 0:
-            raise DataError(f"it is truncated: the {header.format} file stops after {len(data):,} bytes")
+            raise _truncated(header.format, data)
         self._turn = 0 if self._opened is None else _TURNS.get(_orientation(self._opened), 0)
         self.size = (height, width) if self._turn & TRANSPOSE else (width, height)  # when upright
 
@@ -75,8 +77,8 @@ class Picture:
             ) from None
         except Pillow.DecompressionBombError:
             raise DataError(f"it is far past the limit of {MAX_PIXELS:,} pixels") from None
-        partly = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
-        return _Header(image.format or "", image.size, file.tell(), image.mode if partly else None)
+        jpeg_mode = image.mode if image.format in ("JPEG", "MPO") else None
+        return _Header(image.format or "", image.size, file.tell(), jpeg_mode)
 
     def render(self, box: Box, mirrored: bool, mode: str, out: np.ndarray) -> None:
         """Fill `out`, which is C × H × W, from that box of the upright picture."""
@@ -98,7 +100,7 @@ class Picture:
 
     def _jpeg_part(self, box: Box, rows: int, columns: int, mode: str) -> tuple[np.ndarray, Box] | None:
         """The pixels that resizing `box` needs, and the box among those. None if this file has to be decoded whole."""
-        if self._header.jpeg_mode is None:
+        if (stored := self._header.jpeg_mode) is None:
             return None
         across, down = (box[2] - box[0]) / columns, (box[3] - box[1]) / rows
         divisor = next((n for n in (8, 4, 2) if n * _SPARE_SCALE <= min(across, down)), 1)
@@ -107,12 +109,14 @@ class Picture:
         beside, above = across / divisor + _MARGIN, down / divisor + _MARGIN
         first = max(0, int(left - beside)), max(0, int(top - above))
         last = min(width, math.ceil(right + beside)), min(height, math.ceil(bottom + above))
-        decoded = "L" if mode == self._header.jpeg_mode == "L" else "RGB"
+        decoded = mode if (stored, mode) == ("L", "RGB") else stored
         if (part := decode_part(self._data, divisor, len(decoded), (*first, *last))) is None:
             return None
         pixels, start = part
         if decoded != mode:
-            pixels = np.atleast_3d(np.asarray(Pillow.fromarray(pixels).convert(mode)))
+            layout = "CMYK;I" if decoded == "CMYK" else decoded  # JPEGs store it inverted
+            image = Pillow.frombytes(decoded, pixels.shape[1::-1], pixels.data, "raw", layout)
+            pixels = np.atleast_3d(np.asarray(image.convert(mode)))
         return pixels, (left - start, top - first[1], right - start, bottom - first[1])
 
     def _whole(self, mode: str) -> np.ndarray:
@@ -122,6 +126,10 @@ class Picture:
         elif "transparency" in image.info:
             image = image.convert("RGBA")
         return np.atleast_3d(np.asarray(image if image.mode == mode else image.convert(mode)))
+
+
+def _truncated(format: str, data: bytes) -> DataError:
+    return DataError(f"it is truncated: the {format} file stops after {len(data):,} bytes")
 
 
 def _plain_jpeg_header(data: bytes) -> _Header | None:

@@ -37,6 +37,9 @@ class RaggedDecoder(ColumnDecoder):
     def result(self, name: str, inputs: Schema) -> Column:
         return Column(name, inputs[0].dtype, inputs[0].shape)
 
+    def check(self, column: Column) -> None:
+        """Raise UsageError unless batches can be made of this column as it is."""
+
     def decode(self, values: Sequence[Any], result: Column, context: DecodeContext) -> pa.Array:
         (lists,) = values
         return make_lists(list_lengths(lists), lists.flatten(), large=True) if lists.null_count else lists
@@ -66,6 +69,10 @@ class RaggedDecoder(ColumnDecoder):
         ]
         inner = _one_shape({array.shape[1:] for array in typed}, name, column)
         items = np.concatenate(typed) if typed else np.empty((0, *inner), column.numpy if column else np.int64)
+        if items.dtype.kind == "f" and typed and all(array.dtype.kind != "f" for array in typed):
+            raise SchemaError(
+                f"{name!r} holds both int64 and uint64, which no one type can. Give all of them one dtype"
+            )
         return self._batch(items, np.fromiter(map(len, arrays), np.int64, len(arrays)), name)
 
     @abstractmethod
@@ -113,9 +120,8 @@ class Padded(RaggedDecoder):
         if self.length is not None:
             whole_number("Padded's length", self.length, 1)
 
-    def result(self, name: str, inputs: Schema) -> Column:
-        as_filler(self.value, inputs[0].numpy, name)
-        return super().result(name, inputs)
+    def check(self, column: Column) -> None:
+        as_filler(self.value, column.numpy, column.name)
 
     def record_bytes(self, result: Column) -> int:
         item = np.dtype(result.numpy).itemsize * math.prod(size or 1 for size in result.shape)

@@ -24,7 +24,7 @@ _BLOCK_PIXELS = 32  # the widest that a JPEG's blocks can be
 
 
 def decode_part(data: bytes, divisor: int, channels: int, box: tuple[int, ...]) -> tuple[np.ndarray, int] | None:
-    """A box (left, top, right, bottom) of the picture at 1/`divisor` of its size, as grey or RGB H × W × C.
+    """A box (left, top, right, bottom) of the picture at 1/`divisor` of its size, as grey, RGB or CMYK H × W × C.
 
     The box is widened to the left, to where a block starts, and that column is returned too. Raises ValueError for a
     damaged file. Gives None without the C extension, or if Pillow was built with another JPEG library.

@@ -23,7 +23,7 @@ class WindowRead(NamedTuple):
     blocks: RecordRanges  # only those that hold a record it needs
     order: np.ndarray  # the records to yield, counted through the blocks laid end to end
     pads: int  # how many at the end of `order` are repeats that even the ranks
-    draws: Intervals | None = None  # a number for each record to yield, which seeds the decoders' random choices
+    draws: Intervals | None = None  # for each record of the order, what seeds the decoders' random choices
     grouping: Grouping | None = None  # if given, it decides what is yielded, and `order` tells only how much
 
     def ids(self) -> np.ndarray:
@@ -78,11 +78,12 @@ class EpochPlan:
         slots = Intervals(*window.start + np.array([(part.start, part.stop) for part in parts]).T)
         # A slot is the same on every topology, so a resume does not change how a record is augmented.
         salt = seed_of((self._settings.seed, self.position.epoch, "draws")) % 2**62
-        draws = Intervals(slots.starts + salt, slots.stops + salt)
         whole = parts[0].stop - parts[0].start == len(order)
         own = order if whole and len(parts) == 1 else np.concatenate([order[p.start : p.stop] for p in parts])
         if self._settings.group_by is not None:
+            draws = Intervals.one(window.start + salt, window.stop + salt)  # each moves with its record
             return WindowRead(window.blocks, own, pads, draws, Grouping(window, order, self._stages, slots))
+        draws = Intervals(slots.starts + salt, slots.stops + salt)
         return WindowRead(*((window.blocks, own) if whole else _only_needed(window.blocks, own)), pads, draws)
 
     @cached_property

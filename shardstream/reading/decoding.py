@@ -67,6 +67,8 @@ class ColumnRequest:
             if decoder is not None:
                 inputs = tuple(by_name[source] for source in decoder.sources(name))
                 result = decoder.result(name, inputs)
+                if isinstance(decoder, RaggedDecoder) and not self._transformed:
+                    decoder.check(result)
                 if not result.dense:
                     ragged[name] = RaggedColumn(
                         decoder if isinstance(decoder, RaggedDecoder) else decode.Jagged(), result

@@ -59,7 +59,7 @@ class LoadedWindow:
     def take(self, start: int, stop: int) -> Chunk:
         """Those of the records, after all stages."""
         rows = slice(start, stop) if self._picks is None else self._picks[start:stop]
-        pads, draws = pads_in(start, stop, self._first_pad), None if self._draws is None else self._draws[start:stop]
+        pads, draws = pads_in(start, stop, self._first_pad), None if self._draws is None else self._draws[rows]
         return self._stages(Chunk(self._decode(rows), self._ids[rows].copy(), pads, draws=draws))
 
     def _decode(self, rows: slice | np.ndarray) -> Columns:

@@ -189,7 +189,7 @@ def _check_lengths(stored: Column, read: Column) -> None:
 
     if measure(stored) is None:
         raise UsageError(
-            f"group_by names the column {stored.name!r}, which is {stored.type_text}, and gives no lengths to group by. "
+            f"group_by names the column {stored.name!r}, which is {stored.type_text}, with no lengths to group by. "
             "Name a column of ragged arrays, lists, text or bytes, or one of numbers that has each record's length."
         )
     if measure(stored) != measure(read):

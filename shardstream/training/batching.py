@@ -201,7 +201,8 @@ class BatchMaker:
     def _batch(self, chunk: Chunk) -> Any:
         if self._by_record:
             values, errors = self.transformed(chunk)
-            batch = self._call("collate_fn", self.collate_fn or self._collate, values, chunk)
+            name = "collating" if self.collate_fn is None else "collate_fn"
+            batch = self._call(name, self.collate_fn or self._collate, values, chunk)
         else:
             chunk, errors = self._without_failures(chunk)
             batch = self._from_columns(chunk)

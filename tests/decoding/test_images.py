@@ -12,7 +12,16 @@ import pytest
 from PIL import Image, ImageFile
 from scipy import stats
 
-from shardstream import Files, Mix, ShardedDataset, ShardedIterableDataset, StreamLoader, TransformError, decode
+from shardstream import (
+    Files,
+    Mix,
+    ShardedDataset,
+    ShardedIterableDataset,
+    Shuffle,
+    StreamLoader,
+    TransformError,
+    decode,
+)
 from shardstream.decode import pictures
 from shardstream.native import jpeg, kernels
 from shardstream.training import rank
@@ -125,11 +134,12 @@ def test_random_crops_follow_the_seed_and_the_draw_alone(copies, monkeypatch):
     assert len({records[0]["image"].tobytes() for _ in range(5)}) > 1
 
 
-def test_a_resume_on_another_topology_keeps_each_records_crop(copies):
-    loader = StreamLoader(ShardedIterableDataset(copies, batch_size=4, shuffle=True, columns=RANDOM))
+@pytest.mark.parametrize("shuffle", [True, Shuffle(group_by="image")])
+def test_a_resume_on_another_topology_keeps_each_records_crop(copies, shuffle):
+    loader = StreamLoader(ShardedIterableDataset(copies, batch_size=4, shuffle=shuffle, columns=RANDOM))
     assert len(list(islice(loader, 3))) == 3
-    rest = crops(copies, shuffle=True, state=loader.state_dict(), ranks=3, batch_size=2)
-    assert len(rest) == 28 and rest.items() <= crops(copies, shuffle=True).items()
+    rest = crops(copies, shuffle=shuffle, state=loader.state_dict(), ranks=3, batch_size=2)
+    assert len(rest) == 28 and rest.items() <= crops(copies, shuffle=shuffle).items()
 
 
 def test_a_rank_and_its_workers_share_the_cores(monkeypatch):
@@ -165,9 +175,10 @@ def broken_files():
         "truncated below the crop": (whole[:-20], "truncated"),
         "truncated, with a thumbnail": (thumbnail[:-20], "truncated"),
         "truncated and closed": (whole[: len(whole) // 3] + b"\xff\xd9", "premature end"),
+        "CMYK, truncated and closed": (every_kind()["CMYK JPEG"][:2000] + b"\xff\xd9", "premature end"),
         "too large": (whole[:frame] + struct.pack(">HH", 9000, 9000) + whole[frame + 4 :], "9000 × 9000 pixels"),
         "too large a PNG": (saved(Image.new("1", (8200, 8200)), "PNG"), "past the limit of 67,108,864"),
-        **{f"truncated {kind}": (every_kind()[kind][:1000], ".") for kind in kinds},
+        **{f"truncated {kind}": (every_kind()[kind][:1000], "truncated") for kind in kinds},
     }
 
 

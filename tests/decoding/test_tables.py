@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -112,6 +113,22 @@ def test_padded_and_jagged_apply_to_what_a_transform_returns(tmp_path):
         only_batch(source, {"text": decode.Jagged()}, transform=dict)
 
 
+def test_a_transform_decides_the_type_that_is_padded(tmp_path):
+    source = parquet(tmp_path, x=pa.array([[1], []], pa.list_(pa.uint16())))
+    padded = only_batch(source, {"x": decode.Padded(-100)}, transform=lambda record: {"x": record["x"].astype(int)})
+    assert padded["x"]["values"].tolist() == [[1], [-100]]
+    with pytest.raises(TransformError, match="both int64 and uint64"):
+        only_batch(source, {"x": decode.Jagged()}, transform=lambda record: {"x": [2 ** (62 + len(record["x"]))]})
+
+
+@pytest.mark.parametrize("storage", ["tfrecord", "duckdb"])
+def test_decimals_stack_as_floats(tmp_path, storage):
+    source = store(tmp_path / "d", storage, pa.table({"price": [Decimal("9.10"), None]}))
+    assert only_batch(source, {"x": decode.Stack(["price"], -1, "float64")})["x"].tolist() == [[9.1], [-1]]
+    with pytest.raises(UsageError, match="with a float dtype"):
+        only_batch(source, {"x": decode.Stack(["price"], -1, "int64")})
+
+
 def test_columns_that_hold_only_nulls_fixed_arrays_and_paths(tmp_path):
     vector = pa.array([[1, 2], None], pa.list_(pa.int8(), 2))
     source = parquet(tmp_path, a=pa.nulls(2), b=pa.nulls(2), c=[[], []], d=vector, e=vector, f=[["x", None], None])
@@ -157,13 +174,15 @@ def test_lists_that_cannot_be_joined_are_an_error(tmp_path, lists, words):
         (lambda: {"ids": decode.Padded(0.5)}, "cannot hold 0.5"),
         (lambda: {"ids": decode.Jagged}, r"Write decode.Jagged\("),
         (lambda: decode.Jagged(), "a dict from names to decoders"),
+        (lambda: decode.Stack({"x", "y"}), "order differs between processes"),
+        (lambda: decode.Image(8, scale=(0.5, 1)), "go with crop='random'"),
         (lambda: decode.Stack("x"), "a list of column names"),
         (lambda: decode.Stack(["x"], dtype="string"), "Name a type of number"),
         (lambda: decode.Fill("zero"), "must be a number"),
         (lambda: decode.Hash(0), "at least 1"),
         (lambda: decode.Hash(2**32 + 1), "Give fewer"),
         (lambda: decode.Padded(length=0), "at least 1"),
-        (lambda: decode.Image((8, 8, 3)), "size must be a whole number"),
+        (lambda: decode.Image((8, 8, 3)), r"a side or \(H, W\)"),
         (lambda: decode.Image(10**5), "past the limit"),
         (lambda: decode.Image(8, crop="centre"), "Choose from"),
         (lambda: decode.Image(8, mode="BGR"), "Choose from"),

@@ -57,7 +57,7 @@ def test_a_dictionary_that_is_not_text_or_is_too_short(tmp_path, buffer):
 def test_plain_pages_cannot_hide_an_unknown_writers_repeated_value(tmp_path):
     path, chunks = tmp_path / "a.parquet", [["aaa", "bbb", "ccc"] * 1000, ["ddd"]]
     words = pa.chunked_array([pa.array(chunk).dictionary_encode() for chunk in chunks])
-    pq.write_table(pa.table({"word": words}), path, compression="none", write_statistics=False)
+    pq.write_table(pa.table({"word": words}), path, compression="none", write_statistics=False, store_schema=False)
     path.write_bytes(path.read_bytes().replace(b"bbb", b"aaa").replace(b"parquet-cpp", b"some-writer"))
     assert read(path, "256MB")["word"] == ["aaa", "aaa", "ccc"] * 1000 + ["ddd"]
 

@@ -32,7 +32,7 @@ struct Decompressor {
     long long rest[256];
 };
 
-enum { GREY = 1, RGB = 2, ROWS_A_CALL = 16 };
+enum { GREY = 1, RGB = 2, CMYK = 4, ROWS_A_CALL = 16 };
 
 typedef struct { /* in the order of FUNCTIONS in jpeg.py */
     void *(*std_error)(Errors *);
@@ -85,7 +85,7 @@ static bool decode(Job *job, int version, int size) {
     library->set_source(jpeg, job->file.at, remaining(job->file));
     library->read_header(jpeg, true);
     if ((uint64_t)jpeg->width * jpeg->height > MAX_PIXELS) return refuse(job, "it is past the limit of pixels");
-    jpeg->colours = job->channels == 1 ? GREY : RGB;
+    jpeg->colours = job->channels == 1 ? GREY : job->channels == 4 ? CMYK : RGB;
     jpeg->numerator = 1;
     jpeg->divisor = job->divisor;
     library->start(jpeg);
