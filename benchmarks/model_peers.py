@@ -80,14 +80,18 @@ def _tf_records(job: Job, buffer: int) -> Any:
 
     paths = files_of(job, "tfrecord")
     files = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths))
-    return files.interleave(lambda path: tf.data.TFRecordDataset(path, buffer_size=2**20), 4, 16).shuffle(buffer)
+    records = files.interleave(lambda path: tf.data.TFRecordDataset(path, buffer_size=2**20), 4, 16).shuffle(buffer)
+    options = tf.data.Options()
+    options.deterministic = False
+    options.autotune.enabled = False  # with it, an epoch often ends with a second or more of idling
+    return records.with_options(options)
 
 
 @needs("torch", "tensorflow")
 def tf_clicks(job: Job) -> Epoch:
     import tensorflow as tf
 
-    fixed, auto = tf.io.FixedLenFeature, tf.data.AUTOTUNE
+    fixed = tf.io.FixedLenFeature
     features = {name: fixed([], tf.float32, 0.0) for name in DENSE} | {name: fixed([], tf.string) for name in DISTINCT}
     features |= {"label": fixed([], tf.int64), "ids": tf.io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64)}
 
@@ -97,7 +101,7 @@ def tf_clicks(job: Job) -> Epoch:
         ids = {"values": found["ids"].values, "offsets": found["ids"].row_splits}
         return {"label": found["label"], "dense": tf.stack([found[name] for name in DENSE], 1)} | hashed | ids
 
-    parsed = _tf_records(job, 62_500).batch(WORKLOADS["clicks"].batch_size).map(parse, 2).prefetch(auto)
+    parsed = _tf_records(job, 62_500).batch(WORKLOADS["clicks"].batch_size).map(parse, 2).prefetch(2)
     return lambda: (batch for arrays in parsed.as_numpy_iterator() for batch in _click_batches(arrays))
 
 
@@ -123,8 +127,7 @@ def tf_photos(job: Job) -> Epoch:
         crop = tf.io.decode_and_crop_jpeg(found["image"], tf.concat([corner[:2], size[:2]], 0), channels=3)
         return found["label"], tf.image.random_flip_left_right(tf.cast(tf.image.resize(crop, (SIDE, SIDE)), tf.uint8))
 
-    auto = tf.data.AUTOTUNE
-    parsed = _tf_records(job, 1024).map(parse, 2).batch(WORKLOADS["photos"].batch_size).prefetch(auto)
+    parsed = _tf_records(job, 1024).map(parse, 8).batch(WORKLOADS["photos"].batch_size).prefetch(2)
     return lambda: (
         {"label": from_numpy(labels), "image": from_numpy(images).permute(0, 3, 1, 2)}
         for labels, images in parsed.as_numpy_iterator()

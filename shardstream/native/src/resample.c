@@ -35,9 +35,10 @@ static bool make_filter(Filter *f, int input, double low, double high, int outpu
 
 typedef struct {
     const uint8_t *pixels;
-    uint8_t *out; /* where the pixel that comes from the box's top left corner goes */
+    uint8_t *out; /* where the box's top row goes */
     size_t row_bytes, channels;
     ptrdiff_t row_step, column_step, plane_step;
+    bool reversed; /* each row */
     Filter rows, columns;
     float *line; /* one output row, not yet resized along its length; a pixel of padding follows it */
     uint8_t *done; /* that row resized, with LANES bytes for each pixel */
@@ -45,16 +46,25 @@ typedef struct {
 
 typedef float Pixel __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
+/* Up to three rows are summed in one pass over the line. */
+INLINE void add_rows(float *restrict line, const uint8_t *restrict in, size_t row_bytes, size_t size,
+                     const float *restrict weights, int taps, bool first) {
+    for (size_t n = 0; n < size; n++) {
+        float sum = weights[0] * in[n];
+        for (int tap = 1; tap < taps; tap++) sum += weights[tap] * in[(size_t)tap * row_bytes + n];
+        line[n] = first ? sum : line[n] + sum;
+    }
+}
+
 INLINE void blend_rows(const Job *job, int row, size_t start, size_t size) {
     const float *weights = job->rows.weights + (size_t)row * (size_t)job->rows.taps;
-    const uint8_t *restrict in = job->pixels + (size_t)job->rows.firsts[row] * job->row_bytes + start;
-    float *restrict line = job->line, weight = weights[0];
-    for (size_t n = 0; n < size; n++) line[n] = weight * in[n];
-    for (int tap = 1; tap < job->rows.taps; tap++) {
-        in += job->row_bytes;
-        if ((weight = weights[tap]) > 0)
-            for (size_t n = 0; n < size; n++) line[n] += weight * in[n];
-    }
+    const uint8_t *in = job->pixels + (size_t)job->rows.firsts[row] * job->row_bytes + start;
+    int taps = job->rows.taps, done;
+    while (taps > 1 && weights[taps - 1] == 0) taps--;
+    if (taps == 1) add_rows(job->line, in, job->row_bytes, size, weights, done = 1, true);
+    else if (taps == 2) add_rows(job->line, in, job->row_bytes, size, weights, done = 2, true);
+    else add_rows(job->line, in, job->row_bytes, size, weights, done = 3, true);
+    for (; done < taps; done++) add_rows(job->line, in + (size_t)done * job->row_bytes, 0, size, weights + done, 1, false);
 }
 
 /* All channels of a pixel are summed as one vector. The lanes past them hold its neighbour's, and are dropped. */
@@ -62,13 +72,17 @@ INLINE void blend_columns(const Job *job, float *restrict sums, size_t start, in
     const float *weights = job->columns.weights, *line = job->line;
     const int *firsts = job->columns.firsts;
     size_t channels = job->channels;
-    for (int n = 0, size = job->columns.size; n < size; n++, weights += taps) {
+    int size = job->columns.size, step = job->reversed ? -1 : 1;
+    Pixel *out = (Pixel *)sums + (job->reversed ? size - 1 : 0);
+    for (int n = 0; n < size; n++, weights += taps) {
         const float *in = line + ((size_t)firsts[n] * channels - start);
         Pixel sum = {0.5f, 0.5f, 0.5f, 0.5f};
         for (int tap = 0; tap < taps; tap++) sum += weights[tap] * *(const Pixel *)(in + (size_t)tap * channels);
-        ((Pixel *)sums)[n] = sum;
+        out[step * n] = sum;
     }
 }
+
+INLINE uint8_t to_byte(float value) { return (uint8_t)((int)value < 255 ? (int)value : 255); }
 
 INLINE void resample_rows(const Job *job, float *restrict sums) {
     size_t width = (size_t)job->columns.size, start = (size_t)job->columns.firsts[0] * job->channels;
@@ -82,13 +96,12 @@ INLINE void resample_rows(const Job *job, float *restrict sums) {
         case 4: blend_columns(job, sums, start, 4); break;
         default: blend_columns(job, sums, start, job->columns.taps);
         }
-        for (size_t n = 0; n < LANES * width; n++) done[n] = (uint8_t)(int)(sums[n] < 255 ? sums[n] : 255);
+        for (size_t n = 0; n < LANES * width; n++) done[n] = to_byte(sums[n]);
         for (size_t channel = 0; channel < job->channels; channel++) {
             uint8_t *restrict out = job->out + (ptrdiff_t)channel * job->plane_step + row * job->row_step;
             const uint8_t *in = done + channel;
             ptrdiff_t step = job->column_step, size = (ptrdiff_t)width;
             if (step == 1) for (ptrdiff_t n = 0; n < size; n++) out[n] = in[LANES * n];
-            else if (step == -1) for (ptrdiff_t n = 0; n < size; n++) out[-n] = in[LANES * n];
             else for (ptrdiff_t n = 0; n < size; n++) out[step * n] = in[LANES * n];
         }
     }
@@ -112,7 +125,7 @@ static void orient(Job *job, int turn) {
     job->row_step = turn & TRANSPOSE ? 1 : width;
     job->column_step = turn & TRANSPOSE ? height : 1;
     if (turn & FLIP_ROWS) job->out += (height - 1) * job->row_step, job->row_step *= -1;
-    if (turn & FLIP_COLUMNS) job->out += (width - 1) * job->column_step, job->column_step *= -1;
+    job->reversed = turn & FLIP_COLUMNS;
 }
 
 static bool is_side(int size) { return 0 < size && size <= MAX_SIDE; }
