@@ -176,6 +176,10 @@ class BatchMaker:
         return self.output is None or self.transform is not None or self.collate_fn is not None
 
     @cached_property
+    def _only_tensors(self) -> bool:
+        return self.output == "torch" and not self.runs_user_code and not self.stream.decoding.ragged
+
+    @cached_property
     def _deliver(self) -> Deliver:
         lists = [column for column in self.stream.schema if not column.dense]
         if self._by_record:
@@ -199,6 +203,10 @@ class BatchMaker:
             return self._batch(chunk)
 
     def _batch(self, chunk: Chunk) -> Any:
+        if (
+            self._only_tensors and not chunk.failures
+        ):  # a batch of small records takes microseconds, so each call counts
+            return to_tensors(chunk.columns)
         if self._by_record:
             values, errors = self.transformed(chunk)
             name = "collating" if self.collate_fn is None else "collate_fn"

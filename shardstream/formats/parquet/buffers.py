@@ -180,7 +180,7 @@ class SliceBuffer:
 
     def put(self, at: int, array: pa.Array) -> None:
         if isinstance(array, Blobs):
-            self._pieces[at] = _Records(_Entries(array.data, np.array(array.starts), np.array(array.lengths)))
+            self._pieces[at] = _Records(_Entries(array.data, array.starts, array.lengths))
         elif isinstance(array, Codes):
             key, dictionary = id(array.dictionary), array.dictionary
             _, entries = self._entries.get(key) or self._entries.setdefault(key, (dictionary, self._split(dictionary)))
@@ -249,8 +249,8 @@ class _Entries:
     """Values in one buffer, which has under 2**31 items: the first item of each, and its items or -1 for a null."""
 
     data: Any
-    starts: np.ndarray
-    counts: np.ndarray
+    starts: np.ndarray | list[int]
+    counts: np.ndarray | list[int]
 
     def write(self, spans: np.ndarray, chunk: int) -> None:
         spans[:, 0], spans[:, 1], spans[:, 2] = self.starts, self.counts, chunk

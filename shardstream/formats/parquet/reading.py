@@ -140,10 +140,11 @@ class ParquetWindow:
         with self._lock:
             self._unread[number] -= 1
             last = not self._unread[number]
+            window_done = last and not self._unread.total()
         if last:
             shard.confirm_unchanged()
-            if self._blocks[blocks[0]].streamed:  # or Arrow's allocator would keep a window's worth of freed pages
-                pa.default_memory_pool().release_unused()
+        if window_done and any(block.streamed for block in self._blocks):
+            pa.default_memory_pool().release_unused()  # or Arrow's allocator would keep a window's worth of freed pages
 
     def _read(self, shard: OpenShard, number: int) -> None:
         block, first, last = self._blocks[number], self._firsts[number], self._firsts[number + 1]
