@@ -231,7 +231,7 @@ class SliceBuffer:
 
     def _slices(self, records: np.ndarray) -> ByteSlices:
         slices = np.empty((len(records), 2), np.int64)
-        pick_slices(self._spans, np.ascontiguousarray(records), self._item_bytes, slices)
+        pick_slices(self._spans, np.ascontiguousarray(records, np.int64), self._item_bytes, slices)
         return ByteSlices(self._chunks, slices)
 
     def take(self, rows: slice | np.ndarray) -> Values:

@@ -26,9 +26,10 @@ from shardstream.runtime.threads import Map
 SHARD_CACHE_BYTES = 48 * 2**20
 FOOTER_CACHE_BYTES = 48 * 2**20
 STREAM_BATCH_BYTES = 2**20
-MAX_BANDS = 8
+MAX_BANDS = 12
 _WHOLE_BAND_BYTES = 16 * 2**20
-_BAND_BATCHES = 2
+_BAND_BATCH_BYTES = 2**17, 4 * 2**20  # the least and the most of one of several bands that is decoded at once
+_LARGE_POOL_BYTES = 64 * 2**20
 _PARSED_BYTES_PER_CHUNK = 1000
 
 
@@ -61,6 +62,22 @@ class RowGroupCursor:
 
     def close(self) -> None:
         self._batches.close()
+
+
+def _batch_bytes(shard: OpenShard, group: int, band: Schema, wanted: int) -> int | None:
+    """How much of a band to decode at once, when `wanted` of its records are asked for. None is all of it.
+
+    That suits a small band of which much is wanted. It saves copies, and takes no more memory than the pages of writers
+    that make one page of each column.
+    """
+    rows, record_bytes = int(shard.rows[group]), shard.record_bytes(group, band)
+    if rows * record_bytes <= _WHOLE_BAND_BYTES and 3 * wanted >= rows:
+        return None
+    return (
+        STREAM_BATCH_BYTES
+        if len(band) == len(shard.schema)
+        else int(np.clip(wanted * record_bytes, *_BAND_BATCH_BYTES))
+    )
 
 
 def _sliced(arrays: Arrays, start: int, stop: int) -> Arrays:
@@ -116,6 +133,8 @@ class ParquetWindow:
         self._firsts = list(accumulate((block.stop - block.start for block in blocks), initial=0))
         if len(order) and not 0 <= order.min() <= order.max() < self._firsts[-1]:
             raise IndexError("the order names a record outside the window")
+        if self._firsts[-1] < 2**31:  # every column is gathered by it, so half its size in the cache counts
+            order = order.astype(np.int32)
         self._buffers = {
             column.name: make_buffer(column, self._firsts[-1], order, allocate) for column in reader.schema
         }
@@ -143,8 +162,8 @@ class ParquetWindow:
             window_done = last and not self._unread.total()
         if last:
             shard.confirm_unchanged()
-        if window_done and any(block.streamed for block in self._blocks):
-            pa.default_memory_pool().release_unused()  # or Arrow's allocator would keep a window's worth of freed pages
+        if window_done and pa.total_allocated_bytes() > _LARGE_POOL_BYTES and any(b.streamed for b in self._blocks):
+            pa.default_memory_pool().release_unused()  # or Arrow's allocator would keep as much again in freed pages
 
     def _read(self, shard: OpenShard, number: int) -> None:
         block, first, last = self._blocks[number], self._firsts[number], self._firsts[number + 1]
@@ -159,14 +178,8 @@ class ParquetWindow:
     def _stream(self, band: int, columns: Schema, shard: OpenShard, number: int) -> None:
         block = self._blocks[number]
         (group,) = shard.groups(block.start, block.stop)
-        first, end = shard.starts[group : group + 2].tolist()
-        # Where much of a small band is wanted it is decoded at once. That saves copies, and takes no more memory than
-        # the pages of writers that make one page of each column.
-        size = (end - first) * shard.record_bytes(group, columns)
-        whole = size <= _WHOLE_BAND_BYTES and 3 * (block.stop - block.start) >= end - first
-        batch_bytes = (
-            None if whole else STREAM_BATCH_BYTES * (1 if len(columns) == len(shard.schema) else _BAND_BATCHES)
-        )
+        end = int(shard.starts[group + 1])
+        batch_bytes = _batch_bytes(shard, group, columns, block.stop - block.start)
 
         def attempt() -> None:
             with self._reader.cursors[band].at(

@@ -1,5 +1,5 @@
 /* Decodes a part of a JPEG with libjpeg-turbo, which can leave out the columns beside it and the rows below it.
- * No Python binding offers that. Nothing is linked: ../jpeg.py finds the functions in the copy that Pillow has loaded. */
+ * No Python binding offers that. Nothing is linked: ../jpeg.py finds the functions in Pillow's copy. */
 #include <setjmp.h>
 
 #include "codec.h"

@@ -77,7 +77,8 @@ PyObject *kernel_join_slices(PyObject *module, PyObject *args) {
             size_t size = spans[done].at ? remaining(spans[done]) : 0;
             size_t ahead = done + (size < 512 ? SLICES_AHEAD / 2 : 1);
             if (ahead < count && spans[ahead].at)
-                for (size_t at = 0; at < remaining(spans[ahead]) + 63 && at < 512; at += 64) PREFETCH(spans[ahead].at + at);
+                for (size_t at = 0; at < remaining(spans[ahead]) + 63 && at < 512; at += 64)
+                    PREFETCH(spans[ahead].at + at);
             if (size > out.capacity - out.size) break;
             if (size) memmove(out.data + out.size, spans[done].at, size);
             out.size += size;

@@ -64,7 +64,8 @@ INLINE void blend_rows(const Job *job, int row, size_t start, size_t size) {
     if (taps == 1) add_rows(job->line, in, job->row_bytes, size, weights, done = 1, true);
     else if (taps == 2) add_rows(job->line, in, job->row_bytes, size, weights, done = 2, true);
     else add_rows(job->line, in, job->row_bytes, size, weights, done = 3, true);
-    for (; done < taps; done++) add_rows(job->line, in + (size_t)done * job->row_bytes, 0, size, weights + done, 1, false);
+    for (; done < taps; done++)
+        add_rows(job->line, in + (size_t)done * job->row_bytes, 0, size, weights + done, 1, false);
 }
 
 /* All channels of a pixel are summed as one vector. The lanes past them hold its neighbour's, and are dropped. */
@@ -159,7 +160,8 @@ PyObject *kernel_resample(PyObject *module, PyObject *args) {
         orient(&job, turn);
         resample(&job, sums);
     }
-    void *owned[] = {sums, job.line, job.done, job.rows.firsts, job.rows.weights, job.columns.firsts, job.columns.weights};
+    void *owned[] = {sums, job.line, job.done,
+                     job.rows.firsts, job.rows.weights, job.columns.firsts, job.columns.weights};
     for (size_t n = 0; n < sizeof owned / sizeof *owned; n++) free(owned[n]);
     Py_END_ALLOW_THREADS
     result = ready ? Py_NewRef(Py_None) : PyErr_NoMemory();

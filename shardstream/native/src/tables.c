@@ -62,7 +62,8 @@ PyObject *kernel_stack_numbers(PyObject *module, PyObject *args) {
     Numbers *columns = calloc(count + 1, sizeof *columns);
     Cursor filler;
     Vector out;
-    bool ready = (columns || PyErr_NoMemory()) && pin(pins, filler_object, &filler) && pin_writable(pins, out_object, &out);
+    bool ready = (columns || PyErr_NoMemory()) && pin(pins, filler_object, &filler) &&
+                 pin_writable(pins, out_object, &out);
     if (ready) {
         size = remaining(filler);
         ready = (count && size && size <= 8 && !(size & (size - 1)) && out.capacity % (count * size) == 0) || misfit();
@@ -87,15 +88,18 @@ PyObject *kernel_pick_slices(PyObject *module, PyObject *args) {
     unsigned item_size;
     Cursor spans, rows;
     Vector out;
-    if (!PyArg_ParseTuple(args, "OOIO", &spans_object, &rows_object, &item_size, &out_object) || !(pins = PyList_New(0)))
+    if (!PyArg_ParseTuple(args, "OOIO", &spans_object, &rows_object, &item_size, &out_object) ||
+        !(pins = PyList_New(0)))
         return NULL;
-    bool fits = pin(pins, spans_object, &spans) && pin(pins, rows_object, &rows) && pin_writable(pins, out_object, &out);
+    bool fits = pin(pins, spans_object, &spans) && pin(pins, rows_object, &rows) &&
+                pin_writable(pins, out_object, &out);
     if (fits) {
         size_t count = remaining(rows) / 8, known = remaining(spans) / 12;
         fits = out.capacity == 16 * count;
         PyThreadState *released = out.capacity >= LARGE_COPY ? PyEval_SaveThread() : NULL;
         for (size_t n = 0; fits && n < count; n++) {
-            uint64_t row = load64(rows.at + 8 * n), ahead = n + SLICES_AHEAD < count ? load64(rows.at + 8 * (n + SLICES_AHEAD)) : 0;
+            uint64_t row = load64(rows.at + 8 * n);
+            uint64_t ahead = n + SLICES_AHEAD < count ? load64(rows.at + 8 * (n + SLICES_AHEAD)) : 0;
             if (ahead < known) PREFETCH(spans.at + 12 * ahead + 4);
             if (!(fits = row < known)) break;
             const uint8_t *span = spans.at + 12 * row;
@@ -137,12 +141,14 @@ PyObject *kernel_gather_rows(PyObject *module, PyObject *args) {
     Vector out;
     if (!PyArg_ParseTuple(args, "OOnO", &table_object, &rows_object, &row_size, &out_object) || !(pins = PyList_New(0)))
         return NULL;
-    bool fits = pin(pins, table_object, &table) && pin(pins, rows_object, &rows) && pin_writable(pins, out_object, &out);
+    bool fits = pin(pins, table_object, &table) && pin(pins, rows_object, &rows) &&
+                pin_writable(pins, out_object, &out);
     if (fits && out.capacity) {
         size_t count = row_size == 4 || row_size == 8 ? remaining(rows) / (size_t)row_size : 0;
         if ((fits = count && count * (size_t)row_size == remaining(rows) && out.capacity % count == 0)) {
             size_t size = out.capacity / count;
-            PyThreadState *released = out.capacity >= 4 * LARGE_COPY || count >= LARGE_COPY ? PyEval_SaveThread() : NULL;
+            bool slow = out.capacity >= 4 * LARGE_COPY || count >= LARGE_COPY;
+            PyThreadState *released = slow ? PyEval_SaveThread() : NULL;
             fits = row_size == 4 ? gather(table, rows, out.data, size, 4) : gather(table, rows, out.data, size, 8);
             if (released) PyEval_RestoreThread(released);
         }
