@@ -192,8 +192,12 @@ class BatchMaker:
         plain = ("string", "bytes", "string?", "bytes?")
         return [column.name for column in self.stream.schema if not column.dense and column.type_text not in plain]
 
+    @cached_property
+    def _default_collate(self) -> Collate:
+        return Collate(self.stream, None, transformed=True, tensors=self.output == "torch")
+
     def _collate(self, records: list[Any]) -> Any:
-        batch = Collate(self.stream, None, transformed=True, tensors=self.output == "torch")(records)
+        batch = self._default_collate(records)
         if self.output == "arrow" and not isinstance(batch, Mapping):
             raise UsageError("with output='arrow', the transform must return a dict with the same keys every time.")
         return to_record_batch(batch) if self.output == "arrow" else batch
@@ -203,9 +207,8 @@ class BatchMaker:
             return self._batch(chunk)
 
     def _batch(self, chunk: Chunk) -> Any:
-        if (
-            self._only_tensors and not chunk.failures
-        ):  # a batch of small records takes microseconds, so each call counts
+        # A batch of small records takes microseconds, so each call counts.
+        if self._only_tensors and not chunk.failures:
             return to_tensors(chunk.columns)
         if self._by_record:
             values, errors = self.transformed(chunk)
@@ -226,13 +229,9 @@ class BatchMaker:
                     columns = columns | {name: decoder.from_lists(columns[name], column)}
         except SchemaError as error:
             raise SchemaError(f"{self._name(chunk)}: {error}.") from error
-        return (
-            to_tensors(columns)
-            if self.output == "torch"
-            else to_record_batch(columns)
-            if self.output == "arrow"
-            else columns
-        )
+        if self.output == "torch":
+            return to_tensors(columns)
+        return to_record_batch(columns) if self.output == "arrow" else columns
 
     def _call(self, name: str, function: Callable[[Any], Any], argument: Any, chunk: Chunk) -> Any:
         try:

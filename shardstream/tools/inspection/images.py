@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardstream.native.codec import MAX_PIXELS
+
 THUMBNAIL_PIXELS = 256
 SMALL_FILE_BYTES = 24 * 2**10  # shown as they are
-MAX_DECODED_PIXELS = 2**26
 _MIN_SIDE = 5  # anything thinner is more likely a table of small numbers
 
 _SIGNATURES = re.compile(
@@ -83,7 +84,7 @@ def _shrunk(whole: Thumbnail) -> Thumbnail:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             with Image.open(io.BytesIO(whole.data), formats=[whole.format.upper()]) as image:
-                if image.width * image.height > MAX_DECODED_PIXELS or image.mode.startswith(("I", "F")):
+                if image.width * image.height > MAX_PIXELS or image.mode.startswith(("I", "F")):
                     return whole  # Pillow would clip 16-bit pixels to white
                 image.thumbnail((THUMBNAIL_PIXELS, THUMBNAIL_PIXELS))
                 clear = "A" in image.mode or "transparency" in image.info
