@@ -1,6 +1,7 @@
 """Fixtures for every test. Importing this first keeps all clients on loopback."""
 
 import os
+import re
 import uuid
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,13 +15,24 @@ from tests.support.loopback import stay_on_loopback
 stay_on_loopback()
 
 ROOT = Path(__file__).parents[1]
-SLOW = ("frameworks/", "remote/", "packaging/", "fuzz/", "building/test_ray.py", "test_demo.py")
+SLOW = (
+    "frameworks/",
+    "storage/test_epochs.py",
+    "remote/",
+    "packaging/",
+    "fuzz/",
+    "building/test_ray.py",
+    "test_demo.py",
+)
+SLOW_CASES = re.compile(
+    r"\[(.*-)?(spawn|forkserver)\b|test_a_kill_at_each_write.*\[minio|test_every_flipped_bit.*\[None-1000"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+        if item.nodeid.removeprefix("tests/").startswith(SLOW) or SLOW_CASES.search(item.nodeid):
             item.add_marker(pytest.mark.slow)
 
 

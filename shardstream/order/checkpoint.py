@@ -13,7 +13,6 @@ from shardstream.order.settings import MAX_CONSUMERS, ORDER_VERSION, OrderSettin
 from shardstream.storage.documents import digest
 
 FORMAT_VERSION = 1
-MAX_STAGES = 1000
 
 _RESTORE = "Load an intact checkpoint, or start the epoch again with set_epoch."
 
@@ -102,16 +101,13 @@ def _number(name: str, value: Any, least: int) -> int:
 def _position(state: Mapping[str, Any]) -> Position:
     _number("epoch", _field(state, "epoch"), 0)
     stages = _field(state, "stages")
-    listed = isinstance(stages, (list, tuple)) and len(stages) <= MAX_STAGES
+    listed = isinstance(stages, (list, tuple))
     if not listed or any(not isinstance(stage, (list, tuple)) or len(stage) != 4 for stage in stages):
         raise CheckpointError(
-            f"the checkpoint's stages is damaged: it should list up to {MAX_STAGES} of "
-            f"[ranks, workers, batch size, steps]. {_RESTORE}"
+            f"the checkpoint's stages is damaged: it should list [ranks, workers, batch size, steps]. {_RESTORE}"
         )
-    consumers = 0
     for stage in stages:
         ranks, workers, batch_size, steps = (_number("stages", number, 1) for number in stage)
-        consumers += ranks * workers
-        if consumers > MAX_CONSUMERS or batch_size * steps > 2 * MAX_RECORDS:
+        if ranks * workers > MAX_CONSUMERS or batch_size * steps > 2 * MAX_RECORDS:
             raise CheckpointError(f"the checkpoint's stages is damaged: {list(stage)} is out of range. {_RESTORE}")
     return Position.from_json(state)

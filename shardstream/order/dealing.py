@@ -82,7 +82,8 @@ class Intervals(NamedTuple):
     def select(self, wanted: Intervals) -> Intervals:
         """The parts `wanted` of these ranges laid end to end."""
         edges = bounds(self.stops - self.starts)
-        marks = np.unique(np.concatenate([edges, *wanted]))
+        marks = np.sort(np.concatenate([edges, *wanted]), kind="stable")  # three sorted runs, which this merges
+        marks = marks[np.diff(marks, prepend=-1) != 0]
         starts, lengths = marks[:-1], np.diff(marks)
         within = interval_of(wanted.starts, starts)
         keep = (within >= 0) & (starts < wanted.stops[within])

@@ -9,7 +9,7 @@ from shardstream.errors import UsageError
 from shardstream.order.checkpoint import Checkpoints
 from shardstream.order.dealing import rank_records
 from shardstream.order.plan import EpochPlan
-from shardstream.order.settings import OrderSettings, Position, SourceLayout, Topology
+from shardstream.order.settings import MAX_CONSUMERS, OrderSettings, Position, SourceLayout, Topology
 
 
 class EpochOrder:
@@ -23,6 +23,8 @@ class EpochOrder:
         self._checkpoints = Checkpoints(layouts, settings, fingerprint, version)
 
     def rank_records(self, rank: int, topology: Topology) -> int:
+        if topology.ranks * topology.workers > MAX_CONSUMERS:
+            raise UsageError(f"ranks times workers is past the limit of {MAX_CONSUMERS:,}. Check the numbers.")
         records = int(rank_records(self._records, topology, self._settings)[rank])
         if self._settings.drop_last and not records:
             raise UsageError(

@@ -32,6 +32,13 @@ class OrderPosition(Protocol):
 
     def after(self, steps: int) -> OrderPosition: ...
 
+    @property
+    def epoch_steps(self) -> int:
+        """The steps that every rank has taken in this epoch, on any topology."""
+
+    def at(self, epoch_steps: int) -> OrderPosition:
+        """The place in this epoch after so many steps, earlier or later, about to go on with the same topology."""
+
     def to_json(self) -> dict[str, Any]: ...
 
 

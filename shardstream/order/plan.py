@@ -51,7 +51,8 @@ class EpochPlan:
         for done, following in zip(position.stages, position.stages[1:], strict=False):
             self._slots = self._slots.select(self.deal.unread(done.steps))
             self.deal = LaneSplit(self._slots.total, following.topology, settings)
-            self._stages.append((self._slots, self.deal))
+            if settings.group_by is not None:  # only that looks back, and many stages would take much memory
+                self._stages.append((self._slots, self.deal))
 
     def steps_left(self, rank: int) -> int:
         return max(0, int(self.deal.rank_steps[rank]) - self.position.steps)

@@ -50,7 +50,7 @@ class Shuffle:
 
 
 def _size(name: str, value: Any) -> int:
-    return parse_size(value, name) if isinstance(value, str) else whole_number(name, value, 1)
+    return parse_size(value if isinstance(value, str) else whole_number(name, value, 1), name)
 
 
 class SourceLayout(NamedTuple):
@@ -124,6 +124,17 @@ class Position(NamedTuple):
 
     def after(self, steps: int) -> Position:
         return Position(self.epoch, (*self.stages[:-1], EpochStage(self.topology, self.steps + steps)))
+
+    @property
+    def epoch_steps(self) -> int:
+        return sum(stage.steps for stage in self.stages)
+
+    def at(self, epoch_steps: int) -> Position:
+        stages, left = [], epoch_steps
+        for topology, steps in self.stages[:-1]:
+            stages.append(EpochStage(topology, min(steps, left)))
+            left -= stages[-1].steps
+        return Position(self.epoch, tuple(stages)).on(self.topology).after(left)
 
     def to_json(self) -> dict[str, Any]:
         return {"epoch": self.epoch, "stages": [[*stage.topology, stage.steps] for stage in self.stages]}

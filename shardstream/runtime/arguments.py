@@ -2,12 +2,14 @@
 
 import numbers
 import re
+import warnings
 from typing import Any
 
 from shardstream.errors import UsageError
 
 MAX_SIZE = 2**50
 
+_LIKELY_MEGABYTES = 1024, 8192  # up to these, a number, or text with no unit, was hardly meant as bytes
 _SIZE = re.compile(r"\s*(\d{1,16}(?:\.\d{0,16})?|\.\d{1,16})\s*([kmgt]?)(?:i?b)?\s*", re.IGNORECASE)
 
 
@@ -19,6 +21,8 @@ def parse_size(size: int | str, name: str) -> int:
         raise UsageError(
             f"{name}: {size!r} is not a size. Write a number of bytes above 0, or as in 512KB, 256MB, 1GB."
         )
+    if str(size).strip().isdecimal() and value <= _LIKELY_MEGABYTES[isinstance(size, str)]:
+        warnings.warn(f"{name} is {value} bytes, as it has no unit. For megabytes, write {value}MB.", stacklevel=3)
     return value
 
 

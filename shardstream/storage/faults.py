@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from shardstream.errors import AccessError, NotFoundError, ShardstreamError, StoreError, UsageError
+from shardstream.runtime.limits import exhausted
 from shardstream.storage.locations import WEB, Location
 
 
@@ -76,11 +77,20 @@ def is_absent(error: BaseException) -> bool:
     return isinstance(error, FileNotFoundError)
 
 
+def past_limit(place: str, action: str, lacking: str) -> StoreError:
+    return StoreError(
+        f"{place}: cannot {action} it, as this process has run out of {lacking}. Raise the limit, or look for a leak, "
+        "such as a transform that leaves files open."
+    )
+
+
 def explain(error: BaseException, cause: str, where: Location, action: str, attempts: int) -> ShardstreamError:
     """The error for users. `cause` is the text of `error` without secrets."""
     status, code = (error.status, error.code) if isinstance(error, ErrorReply) else (0, "")
     place = where.url
     advice = _LOGIN_ADVICE.get("web" if where.scheme in WEB else where.scheme, _LOGIN_ADVICE[""]).format(action=action)
+    if lacking := exhausted(error):
+        return past_limit(place, action, lacking)
     if code == "NoSuchBucket":
         return NotFoundError(f"{place}: the bucket {where.host!r} does not exist. Check its name, or create it.")
     if is_absent(error) and action == "read":

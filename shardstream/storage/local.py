@@ -12,10 +12,12 @@ from contextlib import contextmanager, suppress
 from typing import ClassVar
 
 from shardstream.errors import AccessError, NotFoundError, StoreError, UsageError
+from shardstream.runtime.limits import exhausted, open_file_limit
 from shardstream.storage.backend import Entry, RequestTracker, changed, check_not_grown, too_long, too_short
+from shardstream.storage.faults import past_limit
 from shardstream.storage.settings import RequestSettings
 
-_MAX_KEPT_OPEN = 64  # in the whole process
+_MAX_KEPT_OPEN = 64  # in the whole process, and at most an eighth of its limit
 _WRITE_BACK_BYTES = 4 * 2**20
 _ABSENT = (errno.ENOENT, errno.ENOTDIR)
 _NO_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS, errno.EMLINK)
@@ -38,6 +40,8 @@ def _explain(error: OSError, place: str, action: str) -> StoreError:
         return StoreError(f"{place}: cannot {action} it ({cause}). Free some space or raise the quota, and run again.")
     if error.errno in (errno.ENOTDIR, errno.EEXIST):
         return StoreError(f"{place}: cannot {action} it, as a file stands where a folder must be. Use another path.")
+    if lacking := exhausted(error):
+        return past_limit(place, action, lacking)
     return StoreError(f"{place}: cannot {action} it ({cause}). Check the path and its disk.")
 
 
@@ -178,10 +182,11 @@ class LocalBackend:
         if kept is None:
             return _OpenFile(*self._open(path))
         if (file := kept.get(key)) is None:
-            if len(_OpenFile.alive) >= _MAX_KEPT_OPEN:
+            most = min(_MAX_KEPT_OPEN, open_file_limit() // 8)
+            if len(_OpenFile.alive) >= most:
                 kept.clear()
             file = _OpenFile(*self._open(path))
-            if len(_OpenFile.alive) <= _MAX_KEPT_OPEN:
+            if len(_OpenFile.alive) <= most:
                 kept[key] = file
         return file
 

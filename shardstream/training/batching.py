@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 import numpy as np
@@ -20,12 +22,24 @@ from shardstream.reading.chunks import Chunk, batches, batches_by_chunk, join_ch
 from shardstream.reading.lane import LaneReader
 from shardstream.reading.stages import Deliver
 from shardstream.reading.stream import Stream
+from shardstream.runtime.limits import exhausted
 from shardstream.runtime.threads import Scope
 from shardstream.training.collate import Collate, Transformed
 from shardstream.training.outputs import to_record_batch, to_tensors
 from shardstream.training.rank import core_share
 from shardstream.training.replacing import ErrorBudget, Mended, check_count, spare_records
 from shardstream.training.seeding import seeded
+
+_LAZY = (GeneratorType, CoroutineType, AsyncGeneratorType, map, filter, zip)
+_ONE_RESULT = (
+    "It must return one value for each call, or ranks would run out of batches at different steps. To make several "
+    "records of one, yield them from a transform of `shardstream build`."
+)
+
+
+def refuse_generator_function(name: str, function: Any) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isgeneratorfunction(type(function).__call__):
+        raise UsageError(f"{name} is a generator function: it yields. {_ONE_RESULT}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,7 +130,13 @@ class BatchMaker:
             value = self.transform(record)  # type: ignore[misc]
         except Exception as error:
             place = self.stream.name_record(order_id)
-            raise TransformError(f"the transform raised {type(error).__name__} on {place}: {error}") from error
+            message = f"the transform raised {type(error).__name__} on {place}: {error}"
+            if lacking := exhausted(error):
+                message += f". The process has run out of {lacking}, so the cause may be a leak, and not that record."
+            raise TransformError(message) from error
+        if isinstance(value, _LAZY):
+            place = self.stream.name_record(order_id)
+            raise TransformError(f"the transform returned a {type(value).__name__} for {place}. {_ONE_RESULT}")
         if value is None:
             raise TransformError(
                 f"the transform returned None for {self.stream.name_record(order_id)}. It must return a value for "
@@ -129,7 +149,8 @@ class BatchMaker:
 
     def _replaceable(self, error: TransformError) -> str:
         """The message of an error that `max_errors` covers. Any other is raised."""
-        if not self.max_errors or error.__cause__ is None or isinstance(error.__cause__, (DamagedError, MemoryError)):
+        cause = error.__cause__
+        if not self.max_errors or cause is None or isinstance(cause, DamagedError) or exhausted(cause):
             raise error
         return str(error)
 
@@ -194,7 +215,13 @@ class BatchMaker:
 
     @cached_property
     def _default_collate(self) -> Collate:
-        return Collate(self.stream, None, transformed=True, tensors=self.output == "torch")
+        return Collate(
+            self.stream,
+            None,
+            transformed=True,
+            tensors=self.output == "torch",
+            watched=self.batch_transform is not None,
+        )
 
     def _collate(self, records: list[Any]) -> Any:
         batch = self._default_collate(records)
@@ -240,6 +267,8 @@ class BatchMaker:
             raise TransformError(f"{name} raised {type(error).__name__} on {self._name(chunk)}: {error}") from error
         if result is None:
             raise TransformError(f"{name} returned None for {self._name(chunk)}. It must return the batch.")
+        if name == "batch_transform" and isinstance(result, GeneratorType):
+            raise TransformError(f"{name} returned a {type(result).__name__} for {self._name(chunk)}. {_ONE_RESULT}")
         return result
 
     def _name(self, chunk: Chunk) -> str:

@@ -11,6 +11,7 @@ import numpy as np
 from shardstream.columns.buffers import Columns
 from shardstream.errors import UsageError
 from shardstream.reading.stream import Stream
+from shardstream.training.batch_types import BatchTypes
 from shardstream.training.outputs import map_tensors, to_tensors
 from shardstream.training.pytorch import get_worker_info, torch
 
@@ -27,13 +28,17 @@ class Transformed(dict[str, Any]):
 class Collate:
     """The `collate_fn` that gives a stock DataLoader the same batches as StreamLoader.
 
-    With `tensors` off it makes NumPy arrays, also of the tensors that a transform returns.
+    With `tensors` off it makes NumPy arrays, also of the tensors that a transform returns. With `watched` off, it is
+    for the caller to notice a field whose type changes.
     """
 
-    def __init__(self, stream: Stream, batch_size: int | None, *, transformed: bool, tensors: bool = True) -> None:
+    def __init__(
+        self, stream: Stream, batch_size: int | None, *, transformed: bool, tensors: bool = True, watched: bool = True
+    ) -> None:
         self._batch_size, self._transformed, self._tensors = batch_size, transformed, tensors and torch is not None
         self._lists = frozenset(column.name for column in stream.schema if not column.dense)
         self._ragged, self._names = stream.decoding.ragged, frozenset(column.name for column in stream.schema)
+        self._types = BatchTypes() if watched else None
 
     def __call__(self, records: Sequence[Any]) -> Any:
         if self._batch_size is not None and len(records) > self._batch_size:
@@ -45,7 +50,10 @@ class Collate:
         sent = self._tensors and get_worker_info() is not None
         if self._transformed:
             ready = _in_one_storage(ragged) if sent else to_tensors(ragged) if self._tensors else ragged
-            return self._collate(records, ready)
+            batch = self._collate(records, ready)
+            if self._types is not None and not getattr(get_worker_info(), "id", 0):  # one worker warns for all
+                self._types.watch(batch)
+            return batch
         columns = {name: [record[name] for record in records] for name in records[0]}
         arrays = {name: np.array(values) for name, values in columns.items() if name not in self._lists}
         small = {name: array for name, array in arrays.items() if array.nbytes <= _SMALL_BYTES} | ragged

@@ -14,7 +14,7 @@ from shardstream.reading.decoding import Requested
 from shardstream.reading.stream import Stream, make_settings
 from shardstream.runtime.arguments import whole_number
 from shardstream.runtime.threads import Scope
-from shardstream.training.batching import BatchMaker
+from shardstream.training.batching import BatchMaker, refuse_generator_function
 from shardstream.training.collate import Collate
 from shardstream.training.position import LanePass, PositionTracker
 from shardstream.training.pytorch import IterableDataset
@@ -65,6 +65,7 @@ class ShardedIterableDataset(IterableDataset[Any]):
             raise UsageError(f"transform must be a function of one record, not {transform!r}.")
         batch_size = None if batch_size is None else whole_number("batch_size", batch_size, 1)
         self.transform = getattr(self, "transform", None) if transform is None else transform  # or a subclass's
+        refuse_generator_function("transform", self.transform)
         self._max_errors = whole_number("max_errors", max_errors)
         given = given_rank(rank, world_size)
         settings = make_settings(shuffle=shuffle, seed=seed, drop_last=drop_last, even=even)
@@ -104,14 +105,14 @@ class ShardedIterableDataset(IterableDataset[Any]):
 
     def __len__(self) -> int:
         """The records that this rank yields in a whole epoch."""
-        return self._tracker.rank_records()
+        return self._tracker.length()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass. Call it on every rank, before `iter()`."""
         self._tracker.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[Any]:
-        return _read(maker_of(self), *self._tracker.begin_lane())
+        return _read(maker_of(self), self._tracker, *self._tracker.begin_lane())
 
     def state_dict(self, steps: int | None = None, *, num_workers: int | None = None) -> dict[str, Any]:
         """A checkpoint for a stock or wrapped loader. StreamLoader has its own.
@@ -154,10 +155,14 @@ def tracker_of(dataset: ShardedIterableDataset) -> PositionTracker:
     return dataset._tracker
 
 
-def _read(maker: BatchMaker, progress: LanePass, plan: Plan, rank: int, lane: int) -> Iterator[Any]:
+def _read(
+    maker: BatchMaker, tracker: PositionTracker, progress: LanePass, plan: Plan, rank: int, lane: int
+) -> Iterator[Any]:
     with Scope() as scope:
         records = maker.records(maker.read(plan, rank, lane, scope), plan, rank, lane)
         for record in islice(records, progress.records % plan.position.topology.batch_size, None):
             progress.records += 1
+            if progress.records in progress.marks:
+                tracker.mark_lane(progress)
             yield record
     progress.finished = True

@@ -37,13 +37,21 @@ def pinner(target: torch.device | None, pin_memory: bool) -> Callable[[Any], Any
 
     def pin(batch: Any) -> Any:
         with torch.cuda.device(gpu):  # or pinning would make a context on GPU 0 in every rank
-            return batch.pin_memory() if hasattr(batch, "pin_memory") else map_tensors(batch, _pin)
+            return _pin_object(batch) if _pins_itself(batch) else map_tensors(batch, _pin, _pin_object)
 
     return pin
 
 
 def _pin(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.pin_memory() if tensor.device.type == "cpu" else tensor
+
+
+def _pins_itself(item: Any) -> bool:
+    return hasattr(item, "pin_memory") and not isinstance(item, torch.Tensor)
+
+
+def _pin_object(item: Any) -> Any:
+    return item.pin_memory() if _pins_itself(item) else item
 
 
 def moved(batches: Iterator[Any], device: torch.device | None) -> Iterator[Any]:

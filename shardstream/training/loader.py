@@ -17,7 +17,8 @@ from shardstream.order.settings import Topology
 from shardstream.runtime.arguments import seconds, whole_number
 from shardstream.runtime.threads import DEFAULT_TIMEOUT_SECONDS, Scope
 from shardstream.training import device as devices
-from shardstream.training.batching import BatchMaker
+from shardstream.training.batch_types import BatchTypes
+from shardstream.training.batching import BatchMaker, refuse_generator_function
 from shardstream.training.collate import Collate
 from shardstream.training.dataset import ShardedIterableDataset, maker_of, tracker_of
 from shardstream.training.local_workers import Counters, LocalWorkers
@@ -46,6 +47,7 @@ class _Iteration:
 
     progress: Pass
     open: bool = True
+    failed: bool = False
     scope: Scope | None = None
     batches: Iterator[Any] | None = None
     counters: list[Counters] = field(default_factory=list)
@@ -79,7 +81,10 @@ class BatchLoader:
         self._workers, self._timeout = workers, timeout
         self._collate_fn = None if isinstance(collate_fn, Collate) else collate_fn
         check_output(output, collate_fn=self._collate_fn, device=device, pin_memory=pin_memory)
+        refuse_generator_function("batch_transform", batch_transform)
         self._batch_transform, self._output = batch_transform, output
+        own_batches = self._collate_fn is None and batch_transform is None
+        self._types = BatchTypes() if dataset.transform is not None and own_batches else None
         self._pin_memory, self._device = pin_memory, devices.parse_device(device)
         self._totals: Counter[str] = Counter()
         self._waited = 0.0
@@ -99,6 +104,11 @@ class BatchLoader:
     def steps_left(self) -> int:
         """The batches of the epoch that come after the place `state_dict` describes."""
         return (self._current() or self._next_pass()).left
+
+    @property
+    def step(self) -> int:
+        """The batches of the epoch that come before that place. It is the number of the next one, counted from 0."""
+        return (self._current() or self._next_pass()).position.epoch_steps
 
     def __len__(self) -> int:
         """The batches in a whole epoch."""
@@ -133,11 +143,25 @@ class BatchLoader:
         steps, running = whole_number("steps", steps), self._last
         if running is None or not running.open:
             left_early = self._current()
+            if running and running.failed and left_early and left_early.start.topology.ranks > 1:
+                warnings.warn(
+                    "skip counts from where this rank failed, and a rank that did not fail is a step further. To put "
+                    "all ranks at one step, call loader.seek(step) on each.",
+                    stacklevel=2,
+                )
             start = left_early if left_early and left_early.left else self._next_pass()
             tracker_of(self.dataset).skip_from(start.position, steps)
         elif steps and running.progress.left:
             self._stop_reading(running)
             self._advance(running, min(steps, running.progress.left), skipped=True)
+
+    def seek(self, step: int) -> None:
+        """Go on from that `step` of the epoch, earlier or later, wherever this rank is. Call it on every rank."""
+        place, running = (self._current() or self._next_pass()).position, self._last
+        tracker_of(self.dataset).seek(place, whole_number("step", step))
+        if running is not None and running.open:
+            self._stop_reading(running)
+            running.progress = self._next_pass()
 
     def stats(self) -> dict[str, float]:
         """Totals since the loader was made: records, batches, bytes, requests, retries, replaced, wait_seconds."""
@@ -196,7 +220,10 @@ class BatchLoader:
             if isinstance(batch, Mended):
                 self._count_errors(running, batch.errors)
                 batch = batch.batch
+            if self._types is not None:
+                self._types.watch(batch)
         except BaseException as error:
+            running.failed = True
             self._close(running)
             if isinstance(error, StopIteration):
                 raise WorkerError(

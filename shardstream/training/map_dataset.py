@@ -7,13 +7,15 @@ import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from shardstream.datasets.mix import Mix
 from shardstream.errors import UsageError
 from shardstream.order.settings import OrderSettings
 from shardstream.reading.decoding import Requested
 from shardstream.reading.lookup import Lookup
 from shardstream.reading.stream import Stream
-from shardstream.training.batching import BatchMaker
+from shardstream.training.batching import BatchMaker, refuse_generator_function
 from shardstream.training.collate import Collate
 from shardstream.training.pytorch import Dataset, torch
 
@@ -39,6 +41,7 @@ class ShardedDataset(Dataset[Any]):
     ) -> None:
         if isinstance(source, Mix):
             raise UsageError("a Mix has no fixed record numbers. Stream it with ShardedIterableDataset.")
+        refuse_generator_function("transform", transform)
         self.transform = transform
         self._lookup = Lookup(
             Stream.open(
@@ -60,8 +63,17 @@ class ShardedDataset(Dataset[Any]):
     def __len__(self) -> int:
         return self._lookup.stream.records
 
-    def __getitem__(self, index: int) -> Any:
-        return self._read([index])[0]
+    def __getitem__(self, index: Any) -> Any:
+        """A record, or a list of them for a slice, several indexes or a mask."""
+        if isinstance(index, slice):
+            return self._read(range(len(self))[index])
+        if isinstance(index, (str, bytes)) or not (isinstance(index, Sequence) or getattr(index, "shape", ()) != ()):
+            return self._read([index])[0]
+        if (indexes := np.asarray(index)).dtype != bool:
+            return self._read(list(index))
+        if indexes.shape != (len(self),):
+            raise IndexError(f"the mask has the shape {indexes.shape}, and the dataset has {len(self)} records.")
+        return self._read(np.flatnonzero(indexes).tolist())
 
     def __getitems__(self, indexes: Sequence[int]) -> list[Any]:
         if type(self).__getitem__ is not ShardedDataset.__getitem__:  # a DataLoader must not bypass an override
@@ -72,7 +84,7 @@ class ShardedDataset(Dataset[Any]):
         for start in range(0, len(self), _ITERATION_RECORDS):
             yield from self.__getitems__(range(start, min(start + _ITERATION_RECORDS, len(self))))
 
-    def _read(self, indexes: Sequence[int]) -> list[Any]:
+    def _read(self, indexes: Sequence[Any]) -> list[Any]:
         size = len(self)
         numbers = [operator.index(index) for index in indexes]
         if outside := [number for number in numbers if not -size <= number < size]:

@@ -65,9 +65,14 @@ def _to_array(values: Any) -> pa.Array:
 
 
 def map_tensors(batch: Any, change: Callable[[Any], Any], other: Callable[[Any], Any] = lambda item: item) -> Any:
-    """The batch with each of its tensors changed, in the same containers. `other` gets all that is neither."""
+    """The batch with each of its dense tensors changed, in the same containers. `other` gets all that is neither.
+
+    That includes what has a `to` method and is no mapping, such as a PackedSequence, part of which stays on the CPU.
+    """
     if isinstance(batch, torch.Tensor):
-        return change(batch)
+        return change(batch) if batch.layout == torch.strided and not batch.is_nested else other(batch)
+    if not isinstance(batch, Mapping) and callable(getattr(type(batch), "to", None)):
+        return other(batch)
     if isinstance(batch, MutableMapping):
         changed = copy.copy(batch)
         changed.update({key: map_tensors(value, change, other) for key, value in batch.items()})

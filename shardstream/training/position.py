@@ -21,6 +21,8 @@ from shardstream.training.pytorch import get_worker_info
 from shardstream.training.rank import RankFinder, refuse_accelerate
 from shardstream.training.shared_state import BegunPass, SharedEpochState
 
+_PEEK_STEPS = 2  # a pass that takes no more is a look at the data, as Lightning's sanity check is
+
 
 @dataclass(eq=False)
 class Pass:
@@ -34,6 +36,7 @@ class Pass:
     records_left: int
     steps: int = 0  # handed over or skipped
     skipped: int = 0
+    repeats: int = 0  # the steps that an earlier pass took before it was left, if this one goes over them again
 
     @property
     def position(self) -> OrderPosition:
@@ -47,6 +50,8 @@ class LanePass:
     start: OrderPosition
     records: int = 0
     finished: bool = False
+    marks: tuple[int, ...] = ()  # the first record that is past a peek, and the first of the lane's last batch
+    repeats: bool = False  # the pass before was left early, and this one starts its epoch again
 
 
 class PositionTracker:
@@ -59,6 +64,7 @@ class PositionTracker:
         self._shared = SharedEpochState(order, advancing, order.start_of(epoch), 1)
         self._loaded: OrderPosition | None = None  # from a checkpoint, until a pass has begun from it
         self._lane: LanePass | None = None  # of the stock pass that this process itself is reading
+        self._left: tuple[int, int] = (0, 0)  # the revision of a pass that was left early, and its step of the epoch
         self._restored: LanePass | None = None  # in a StatefulDataLoader's worker, where its next pass starts
 
     def __copy__(self) -> PositionTracker:
@@ -77,6 +83,14 @@ class PositionTracker:
 
     def rank_records(self, workers: int = 1) -> int:
         return self.order.rank_records(self.rank().rank, self.topology(workers))
+
+    def length(self) -> int:
+        """`rank_records`, also where only the number of ranks is known yet and all of them get as many."""
+        batch_size = self.batch_size or 1
+        found = {
+            self.order.rank_records(rank, Topology(ranks, 1, batch_size)) for rank, ranks in self.rank.for_length()
+        }
+        return found.pop() if len(found) == 1 else self.rank_records()
 
     def is_mid_epoch(self, position: OrderPosition) -> bool:
         return position != self.order.start_of(position.epoch)
@@ -121,7 +135,8 @@ class PositionTracker:
     def next_pass(self, workers: int) -> Pass:
         """The pass that would start now. Nothing is used up until it delivers or skips a batch."""
         rank, plan = self.rank().rank, self.order.plan(self.upcoming.on(self.topology(workers)))
-        return Pass(plan.position, self._shared.revision, rank, workers, plan.steps_left(rank), plan.records_left(rank))
+        revision, left = self._shared.revision, (plan.steps_left(rank), plan.records_left(rank))
+        return Pass(plan.position, revision, rank, workers, *left, repeats=self._left[1] * (self._left[0] == revision))
 
     def is_current(self, last: Pass) -> bool:
         """Whether no new position has been set since that pass began or finished."""
@@ -137,6 +152,13 @@ class PositionTracker:
             # This uses up a loaded position, and lets `dataset.state_dict(steps=n)` serve a wrapper that reads ahead.
             self._shared.record(running.start.after(running.skipped), running.workers, running.revision)
         running.steps += steps
+        if running.repeats and (skipped or running.steps > _PEEK_STEPS):
+            repeats, running.repeats, self._left = running.repeats, 0, (0, 0)
+            if not skipped:
+                _warn_of_restart(
+                    f"after {repeats:,} batches",
+                    f"keep one iterator (`batches = iter(loader)`), or call loader.seek({repeats})",
+                )
         running.left -= steps
         running.records_left -= steps * running.start.topology.batch_size
         if not running.left and self.is_current(running):  # or else the caller has chosen the next epoch already
@@ -148,10 +170,20 @@ class PositionTracker:
         following = self.order.after_leaving(running.position)
         if running.steps and self.is_current(running) and self.is_mid_epoch(following):
             self._shared.post(following)
+        elif self.is_current(running) and running.steps and running.position.epoch_steps > _PEEK_STEPS:
+            self._left = running.revision, running.position.epoch_steps
 
     def skip_from(self, start: OrderPosition, steps: int) -> None:
         """Make the next pass start `steps` batches after `start`, or at the end of that epoch."""
         self._shared.post(start.after(min(steps, self.order.plan(start).steps_left(0))))
+
+    def seek(self, position: OrderPosition, step: int) -> None:
+        """Make the next pass start at that step of the epoch that `position` is in."""
+        target = position.at(step)
+        last = step - target.steps + self.order.plan(target.after(-target.steps)).steps_left(0)
+        if step > last:
+            raise UsageError(f"step is {step}, but epoch {position.epoch} has {last} steps. Count from its start.")
+        self._shared.post(target)
 
     # Passes of a stock DataLoader.
 
@@ -167,11 +199,25 @@ class PositionTracker:
                 stacklevel=3,
             )
         self.rank_records(workers)
-        begun = LanePass(self._shared.begin().on(self.topology(workers)))
-        self._lane = lane = self._restored or begun
+        start, repeats = self._shared.begin()
+        self._lane = lane = self._restored or LanePass(start.on(self.topology(workers)), repeats=repeats)
         self._restored = None
         plan = self.order.plan(lane.start.after(lane.records // (self.batch_size or 1) * workers))
+        if not worker and not lane.records:  # the first worker speaks for all
+            ahead = self._shared.stock_settings().prefetch_factor if info else 0
+            steps = -(-plan.steps_left(rank.rank) // workers)
+            if self.batch_size and steps > (peek := _PEEK_STEPS + ahead) + 1:
+                lane.marks = peek * self.batch_size + 1, (steps - 1) * self.batch_size + 1
         return lane, plan, rank.rank, (lane.start.steps + worker) % workers  # a DataLoader always asks worker 0 first
+
+    def mark_lane(self, lane: LanePass) -> None:
+        """Note that a lane has reached one of its marks. Its loader never says when a pass is left."""
+        self._shared.mark(underway=(underway := lane.records < lane.marks[-1]))
+        if underway and lane.repeats:
+            _warn_of_restart(
+                "early",
+                "keep one iterator (`batches = iter(loader)`), or load dataset.state_dict(steps=n) into the dataset",
+            )
 
     def save_after(self, steps: int | None, num_workers: int | None) -> dict[str, Any]:
         """A checkpoint at `steps` batches into the last pass, whoever ran it."""
@@ -196,6 +242,13 @@ class PositionTracker:
             raise UsageError(
                 f"steps is {steps}, but this pass has only {longest} batches. Count the batches taken since the "
                 "loader's iter(): not those of earlier epochs, nor those from before a resume."
+            )
+        if running and not running.in_order and workers > 1 and 0 < steps < longest:
+            warnings.warn(
+                "this DataLoader has in_order=False, so its steps do not say which batches the loop has taken, and a "
+                "resume from this checkpoint will lose some records and repeat others. Leave in_order at True, save "
+                "between epochs, or use StreamLoader.",
+                stacklevel=3,
             )
         return self.order.save(start.after(steps))
 
@@ -224,3 +277,11 @@ class PositionTracker:
             )
         state = self.order.save(lane.start.after(-(-lane.records // lane.start.topology.batch_size)))
         return state | {"finished": True} if lane.finished else state
+
+
+def _warn_of_restart(when: str, how: str) -> None:
+    warnings.warn(
+        f"the last pass was left {when}, and this one starts the same epoch again, so those batches repeat. To go on "
+        f"instead, {how}. If the repeat is meant, call set_epoch before each pass.",
+        stacklevel=2,
+    )

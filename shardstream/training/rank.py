@@ -5,11 +5,14 @@ from __future__ import annotations
 import importlib
 import os
 import sys
+import warnings
+from collections.abc import Sequence
 from multiprocessing.context import get_spawning_popen
 from typing import NamedTuple
 
 from shardstream.errors import UsageError
 from shardstream.runtime.arguments import whole_number
+from shardstream.training.launchers import callers_in, other_processes
 from shardstream.training.pytorch import get_worker_info, torch
 from shardstream.workers.processes import usable_cpus
 
@@ -19,16 +22,53 @@ class Rank(NamedTuple):
     world_size: int
 
 
+class _UnknownRank(UsageError):
+    """The environment tells how many ranks there are, but not which one this is."""
+
+    world_size = 1
+
+
 class RankFinder:
     """Gives the rank that a dataset was told, or else finds it each time that it is asked."""
 
     def __init__(self, given: Rank | None, inherited: Rank | None = None) -> None:
         self.given, self._inherited, self._pid = given, inherited, os.getpid()
+        self._warned = self._measured_alone = False
 
     def __call__(self) -> Rank:
         # A spawned rank holds its parent's rank too, and must not hand it down to the workers that it forks.
         spawned_worker = self._inherited and get_worker_info() and self._pid == os.getpid()
-        return self.given or (self._inherited if spawned_worker else None) or find_rank()
+        if known := self.given or (self._inherited if spawned_worker else None):
+            return known
+        found = _launched_rank()
+        if not self._warned and (doubt := self._doubt(found)):
+            self._warned = True
+            warnings.warn(doubt, stacklevel=2)
+        return found or Rank(0, 1)
+
+    def _doubt(self, found: Rank | None) -> str | None:
+        if found is None and (sign := other_processes()):
+            return (
+                f"{sign}, but there is no process group, so this one reads all of the data. Call "
+                "init_process_group before using the dataset, or give it rank= and world_size=. If each process is a "
+                "job of its own, give rank=0 and world_size=1."
+            )
+        if found and found.world_size > 1 and self._measured_alone and _from_local_rank() is not None:
+            return (
+                f"len() was taken before the launcher had started the other {found.world_size - 1} rank(s), so this "
+                "process got the length of the whole dataset, and the others that of their share. Take it later, as "
+                "in Lightning's configure_optimizers."
+            )
+        return None
+
+    def for_length(self) -> Sequence[Rank]:
+        """Ranks whose lengths have to agree for `len` to be known: this one, or else the first and the last."""
+        try:
+            found = self()
+        except _UnknownRank as unknown:
+            return Rank(0, unknown.world_size), Rank(unknown.world_size - 1, unknown.world_size)
+        self._measured_alone |= self.given is None and found.world_size == 1
+        return (found,)
 
     def __reduce__(self) -> tuple[type[RankFinder], tuple[Rank | None, Rank | None]]:
         """A spawned worker has no process group, so it is told the rank. Any other process finds its own."""
@@ -51,7 +91,11 @@ def given_rank(
 
 
 def find_rank() -> Rank:
-    """From torch.distributed, else torch_xla if it is loaded, else RANK and WORLD_SIZE, else the only process."""
+    return _launched_rank() or Rank(0, 1)
+
+
+def _launched_rank() -> Rank | None:
+    """From torch.distributed, else torch_xla if it is loaded, else the environment."""
     if torch is not None and torch.distributed.is_available() and torch.distributed.is_initialized():
         return Rank(torch.distributed.get_rank(), torch.distributed.get_world_size())
     if "torch_xla" in sys.modules:
@@ -60,7 +104,23 @@ def find_rank() -> Rank:
     rank, world_size = (_from_environment(name) for name in names)
     if rank == 0 and world_size is None:  # some platforms set RANK=0 on a lone process
         world_size = 1
-    return given_rank(rank, world_size, names) or Rank(0, 1)
+    if (local := _from_local_rank()) is not None and world_size:
+        node, node_size = _from_environment("NODE_RANK") or 0, _from_environment("LOCAL_WORLD_SIZE")
+        if node and not node_size:
+            error = _UnknownRank(
+                f"NODE_RANK is {node} and LOCAL_RANK is {local}, but neither RANK nor LOCAL_WORLD_SIZE is set, so the "
+                "rank is unknown. Use the dataset once the process group exists, or give it rank= and world_size=."
+            )
+            error.world_size = world_size
+            raise error
+        return given_rank(node * (node_size or 0) + local, world_size, ("the rank from LOCAL_RANK", "WORLD_SIZE"))
+    return given_rank(rank, world_size, names)
+
+
+def _from_local_rank() -> int | None:
+    """The rank within its node, where a launcher such as Lightning's numbers the nodes and sets no RANK."""
+    counted = _from_environment("RANK") is None and _from_environment("NODE_RANK") is not None
+    return _from_environment("LOCAL_RANK") if counted else None
 
 
 def core_share(workers: int) -> int:
@@ -94,14 +154,9 @@ def refuse_accelerate(rank: Rank) -> None:
 
     The wrapper leaves no mark on the dataset, so only the call stack shows it.
     """
-    if rank.world_size == 1 or "accelerate.data_loader" not in sys.modules:
-        return
-    frame = sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
-        if frame.f_globals.get("__name__") == "accelerate.data_loader":
-            raise UsageError(
-                "Accelerate's prepare() has wrapped this DataLoader, and would silently drop most of the data: "
-                "ShardedIterableDataset already gives each rank its share. Leave the loader out of prepare(), or use "
-                "StreamLoader(dataset, device=accelerator.device), which prepare() leaves alone."
-            )
+    if rank.world_size > 1 and "accelerate.data_loader" in sys.modules and any(callers_in("accelerate.data_loader")):
+        raise UsageError(
+            "Accelerate's prepare() has wrapped this DataLoader, and would silently drop most of the data: "
+            "ShardedIterableDataset already gives each rank its share. Leave the loader out of prepare(), or use "
+            "StreamLoader(dataset, device=accelerator.device), which prepare() leaves alone."
+        )

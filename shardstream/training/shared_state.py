@@ -22,9 +22,9 @@ from typing import Any, NamedTuple
 
 from shardstream.order.interface import Order, OrderPosition
 from shardstream.runtime import forks
+from shardstream.training.launchers import StockSettings, stock_settings
 from shardstream.training.pytorch import get_worker_info
 
-_SIZE_LIMIT = 2**20
 _PASSES_KEPT = 4
 
 
@@ -33,6 +33,7 @@ class BegunPass(NamedTuple):
     workers: int  # as the DataLoader was given: 0 for none
     stock: bool  # or else StreamLoader's
     current: bool  # whether the trainer has posted nothing new since
+    in_order: bool
 
 
 class SharedEpochState:
@@ -45,6 +46,7 @@ class SharedEpochState:
         self, order: Order, advancing: bool, position: OrderPosition, revision: int, shared: Any = None
     ) -> None:
         self._order, self._advancing, self._position, self.revision = order, advancing, position, revision
+        self._stock = None if shared is None else shared[2]  # a spawned worker cannot see its loader
         self._lock = threading.RLock()  # a signal handler may save a checkpoint
         if shared is None:
             self._create()
@@ -69,7 +71,7 @@ class SharedEpochState:
         if get_spawning_popen() is None:
             return SharedEpochState, (self._order, self._advancing, self.peek(), self.revision)
         self._claim()
-        shared = reduction.DupFd(self._fd), self._owner
+        shared = reduction.DupFd(self._fd), self._owner, stock_settings()
         return SharedEpochState, (self._order, self._advancing, self._position, self.revision, shared)
 
     def peek(self) -> OrderPosition:
@@ -99,8 +101,20 @@ class SharedEpochState:
         with self._open() as state:
             _add_pass(state, [None, workers, -1], start, revision)
 
-    def begin(self) -> OrderPosition:
-        """Start a stock loader's pass, or join the one that another of its workers has started."""
+    def stock_settings(self) -> StockSettings:
+        """In a DataLoader's worker, the settings of that loader."""
+        return stock_settings() or self._stock or StockSettings()
+
+    def mark(self, *, underway: bool) -> None:
+        """Note that the latest pass is past its start and short of its end, or that it has got there."""
+        with self._open() as state:
+            state["underway"] = state["passes"][-1]["revision"] if underway and state["passes"] else None
+
+    def begin(self) -> tuple[OrderPosition, bool]:
+        """Start a stock loader's pass, or join the one that another of its workers has started.
+
+        Returns its start, and whether it goes over what a pass that was left under way has given.
+        """
         self._claim()
         worker = get_worker_info()
         number, workers = (worker.id, worker.num_workers) if worker else (0, 0)
@@ -113,9 +127,11 @@ class SharedEpochState:
                 if worker and self._passes_begun:
                     position, revision = self._order.position_from_json(state["posted"][0]), state["posted"][1]
                 begun = _add_pass(state, key, self._unless_used(state, position, revision), revision)
+                begun["in_order"] = not worker or self.stock_settings().in_order
             begun["joined"].append(number)
+            repeats = state.get("underway") == begun["revision"] and not self._advancing
         self._passes_begun += worker is not None
-        return self._order.position_from_json(begun["start"])
+        return self._order.position_from_json(begun["start"]), repeats
 
     def last_pass(self) -> BegunPass | None:
         with self._open() as state:
@@ -123,9 +139,8 @@ class SharedEpochState:
         if begun is None:
             return None
         _, workers, count = begun["key"]
-        return BegunPass(
-            self._order.position_from_json(begun["start"]), workers, count >= 0, begun["revision"] == self.revision
-        )
+        start, current = self._order.position_from_json(begun["start"]), begun["revision"] == self.revision
+        return BegunPass(start, workers, count >= 0, current, begun["in_order"])
 
     def _unless_used(self, state: dict[str, Any], position: OrderPosition, revision: int) -> OrderPosition:
         if state["used"] < revision:
@@ -145,7 +160,7 @@ class SharedEpochState:
         with self._lock:
             fcntl.lockf(self._fd, fcntl.LOCK_EX)  # held for microseconds, and released by the kernel if a holder dies
             try:
-                before = os.pread(self._fd, min(os.fstat(self._fd).st_size, _SIZE_LIMIT), 0)
+                before = os.pread(self._fd, os.fstat(self._fd).st_size, 0)
                 state = json.loads(before)
                 yield state
                 if (after := json.dumps(state).encode().ljust(len(before))) != before:
@@ -155,7 +170,7 @@ class SharedEpochState:
 
 
 def _add_pass(state: dict[str, Any], key: list[Any], start: OrderPosition, revision: int) -> dict[str, Any]:
-    begun = {"key": key, "joined": [], "start": start.to_json(), "revision": revision}
+    begun = {"key": key, "joined": [], "start": start.to_json(), "revision": revision, "in_order": True}
     state["passes"] = [*state["passes"][1 - _PASSES_KEPT :], begun]
     state["used"] = max(state["used"], revision)
     return begun

@@ -22,7 +22,7 @@ DEFAULT_LANES = 8  # it shapes the order, so it cannot follow the size of the cl
 MAX_WORKERS = 10_000
 
 _NO_TIMEOUT = 1e8  # for the loader's own waits: the pool has deadlines that allow for retries
-_STREAM_METHODS = ("state_dict", "load_state_dict", "skip", "stats", "set_epoch")
+_STREAM_METHODS = ("state_dict", "load_state_dict", "skip", "seek", "stats", "set_epoch")
 
 
 class _Default(int):
@@ -36,7 +36,7 @@ class RemoteDataLoader:
     """Stands in for torch's DataLoader, and makes the batches on the CPUs of a Ray cluster.
 
     For a map-style dataset the arguments up to `generator` are DataLoader's. A ShardedIterableDataset has its own
-    batch size and order, and then the batches, checkpoints, `skip` and `stats` are StreamLoader's.
+    batch size and order, and then the batches, checkpoints, `skip`, `seek` and `stats` are StreamLoader's.
 
     Args:
         worker_init_fn: Called with the worker's number, once it has the dataset.
@@ -59,6 +59,7 @@ class RemoteDataLoader:
     state_dict: Callable[[], dict[str, Any]]
     load_state_dict: Callable[[Mapping[str, Any]], None]
     skip: Callable[[int], None]
+    seek: Callable[[int], None]
     stats: Callable[[], dict[str, float]]
     set_epoch: Callable[[int], None]
 
@@ -118,7 +119,16 @@ class RemoteDataLoader:
             self._loader = MapLoader(self._order, workers, device)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("batch_size", "sampler", "batch_sampler", "drop_last", "collate_fn", "generator", "steps_left"):
+        if name in (
+            "batch_size",
+            "sampler",
+            "batch_sampler",
+            "drop_last",
+            "collate_fn",
+            "generator",
+            "steps_left",
+            "step",
+        ):
             return getattr(self._order, name)
         why = ": only a ShardedIterableDataset gives it one" if name in _STREAM_METHODS else ""
         raise AttributeError(f"this RemoteDataLoader has no {name}{why}.")
