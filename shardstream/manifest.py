@@ -1,15 +1,15 @@
 """The manifest: one immutable, numbered JSON file that lists a dataset's shards and schema.
 
-Versions count from 1 with no gaps, so the newest can be found by probing names where a store cannot list. The file
-opens with a checksum of the rest of itself. Shard entries stay as parsed JSON until one is asked for, and are checked
-in bulk, which keeps opening a dataset about as cheap as parsing the file.
+Versions count from 1, so the newest can be found by probing names where a store cannot list. The file opens with a
+checksum of the rest of itself. Shard entries stay as parsed JSON until one is asked for, and are checked in bulk, which
+keeps opening a dataset about as cheap as parsing the file.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardstream.columns.schema import Column, Schema
-from shardstream.errors import DamagedError, DataError, NotFoundError
+from shardstream.errors import AccessError, DamagedError, DataError, NotFoundError, UsageError
 from shardstream.storage import Store
 from shardstream.storage.documents import decode_document, digest, encode_document
 
@@ -27,6 +27,7 @@ FORMATS = ("tfrecord", "parquet", "files")
 MAX_MANIFEST_BYTES = 2**30
 MAX_RECORDS = 2**53
 
+_MANIFEST_PATH = re.compile(rf"{META_DIR}/manifest-(\d{{6,9}})\.json")
 _ESCAPING_PATH = re.compile(r"[/\\\0]\.\.[/\\\0]|\0[/\\\0]")
 
 
@@ -160,6 +161,11 @@ class Manifest:
     def bytes(self) -> int:
         return sum(entry["bytes"] for entry in self.entries)
 
+    @property
+    def made_by_index(self) -> bool:
+        """Whether the dataset began as an index of files that shardstream did not write."""
+        return any(isinstance(entry, dict) and entry.get("kind") == "index" for entry in self.history[:1])
+
 
 def checksum_text(crc32: int) -> str:
     return f"crc32:{crc32:08x}"
@@ -227,16 +233,39 @@ def manifest_path(version: int) -> str:
     return f"{META_DIR}/manifest-{version:06d}.json"
 
 
-def latest_version(store: Store) -> int:
-    """The newest published version, or 0. It takes O(log versions) requests and no listing."""
-    present, absent = 0, 1
-    while store.stat(manifest_path(absent)) is not None:
-        if absent >= 2**32:
+def listed_versions(store: Store, folder: str = "") -> list[int] | None:
+    """The versions that a listing shows, in order. None if the store, or the right to list it, is lacking."""
+    try:
+        paths = [entry.path.removeprefix(folder) for entry in store.walk(folder + META_DIR, stem="manifest-", depth=1)]
+    except (AccessError, UsageError):
+        return None
+    return sorted(int(found[1]) for path in paths if (found := _MANIFEST_PATH.fullmatch(path)))
+
+
+def latest_version(store: Store, folder: str = "") -> int:
+    """The newest published version, or 0. A listing sees past any deleted manifests, and probing past a single one."""
+
+    def exists(version: int) -> bool:
+        if version >= 2**32:
             raise DataError(f"{store.url}: the server claims to hold every file it is asked for. Check the URL.")
-        present, absent = absent, absent * 2
+        return store.stat(folder + manifest_path(version)) is not None
+
+    listed = listed_versions(store, folder)
+    present = _last_in_run(exists, max(listed or [0]))  # a listing may lag, as on a network disk
+    while listed is None and exists(present + 2):
+        present = _last_in_run(exists, present + 2)
+    return present
+
+
+def _last_in_run(exists: Callable[[int], bool], present: int) -> int:
+    """A version from `present` on that has no successor, in O(log versions) requests."""
+    step = 1
+    while exists(present + step):
+        present, step = present + step, step * 2
+    absent = present + step
     while absent - present > 1:
         middle = (present + absent) // 2
-        present, absent = (present, middle) if store.stat(manifest_path(middle)) is None else (middle, absent)
+        present, absent = (middle, absent) if exists(middle) else (present, middle)
     return present
 
 

@@ -20,7 +20,7 @@ def _flag(name: str, help: str) -> Any:
 
 
 def command(
-    source: Annotated[list[str], typer.Argument(help="Files, a folder, a glob, or file.py:fn that returns a dataset.")],
+    source: Annotated[list[str], typer.Argument(help="Files, folders, globs, datasets, or file.py:fn for a dataset.")],
     out: Annotated[str, typer.Argument(help="A new folder: local, gs:// or s3://.")],
     *,
     format: Annotated[str, _option("The shards' format.", "tfrecord|parquet")] = "tfrecord",
@@ -28,6 +28,10 @@ def command(
         str | None, _option("A function or class: a record in; a record, None or many out.", "FILE.py:NAME")
     ] = None,
     batch_transform: Annotated[str | None, _option("The same, for Arrow batches.", "FILE.py:NAME")] = None,
+    depends_on: Annotated[
+        list[str] | None,
+        _option("A file, folder or env:NAME that the transform reads, for a rerun to compare. Repeatable.", "FILE"),
+    ] = None,
     schema: Annotated[str | None, _option("The output's types, as in id:int64,x:float32[3], or a JSON file.")] = None,
     shard_size: Annotated[str, _option("The size to aim each shard at.", "SIZE")] = "256MB",
     compression: Annotated[

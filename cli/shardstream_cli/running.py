@@ -60,14 +60,18 @@ def _show_result(result: "BuildResult") -> None:
     say(f"{lead} {result.url}, version {result.version}: {content}, {size_text(result.bytes)}.")
     if result.state == "published" and result.added != result.records:
         say(f"This run gave {count_text(result.added, 'record')}.")
+    if result.not_compared:
+        say(result.not_compared)
     if result.skipped:
         say(f"Skipped {count_text(result.skipped, 'bad input')}; `shardstream inspect` shows which, and why.")
 
 
 def _show_plan(result: "BuildResult", plan: Any) -> None:
     sizes = plan["task_bytes"]
-    rows = {name: value for name, value in plan["settings"].items() if not name.endswith("_code")}
+    rows = {name: value for name, value in plan["settings"].items() if not name.endswith(("_code", "_inputs"))}
     rows["shard_size"] = size_text(rows["shard_size"])
+    if "depends_on" in rows:
+        rows["depends_on"] = ", ".join(rows["depends_on"])
     rows["input"] = f"{plan['input_format']}, about {size_text(plan['input_bytes'])} of work"
     rows["tasks"] = f"{result.tasks} of {size_text(min(sizes))} to {size_text(max(sizes))}, {result.tasks_done} done"
     say(f"Dry run for {result.url}. Nothing was written.")

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, fields
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, fields, replace
 from functools import partial
 from typing import Any
 
 from shardstream.building.code import Code
-from shardstream.building.commit import clean_up, newest_manifest
+from shardstream.building.commit import clean_up, newest_manifest, published_builds
+from shardstream.building.dependencies import file_digests, values_used
 from shardstream.building.driver import BuildResult, Driver, Progress
 from shardstream.building.engines import Placement
 from shardstream.building.finishing import commit_build
 from shardstream.building.inputs import Input
-from shardstream.building.plan import FIRST_KEY, TaskList
+from shardstream.building.plan import FIRST_KEY, BuildPlan, TaskList
 from shardstream.building.resuming import BuildRequest, check_writable
 from shardstream.building.settings import DEFAULT_SHARD_SIZE, OutputSettings
 from shardstream.building.sizing import Sizing
@@ -37,6 +39,7 @@ def build(
     *,
     transform: str | Callable[..., Any] | None = None,
     batch_transform: str | Callable[..., Any] | None = None,
+    depends_on: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] | None = None,
     schema: Any = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     compression: str | None = None,
@@ -62,7 +65,7 @@ def build(
     """Write `source` as a dataset in `out`, which appears whole or not at all. To recover, call this again.
 
     The arguments are the flags of `shardstream build`, and `source_options` are those that say how to read the input,
-    such as `label_from_folder=True`. `source` can also be a list of records, a map-style dataset or an Arrow table.
+    such as `label_from_folder=True`. `source` can also be a list of records, a map-style dataset, a frame or a table.
     """
     if allow_repeats and not append:
         raise UsageError("--allow-repeats is for --append. Pass both, or neither.")
@@ -91,36 +94,63 @@ def build(
 
     check_writable(store)
     given.check_apart_from(store)
-    request = BuildRequest(
-        store,
-        given.append_key() if append else FIRST_KEY,
-        _plan_settings(given, settings, task_bytes),
-        list_source,
-        restart=restart,
-        allow_repeats=allow_repeats,
-        in_array_job=placement.share[1] > 1,
-        dry_run=dry_run,
-        on_wait=partial(report, Progress("waiting for the plan")),
-    )
-    manifest = newest_manifest(store)
+    with ExitStack() as stack:
+        live = _live_code(given, settings).items()
+        dependencies: dict[str, Any] = {
+            f"{name}_inputs": stack.enter_context(values_used(*code)) for name, code in live
+        }
+        dependencies["depends_on"] = file_digests(depends_on, storage_options)
+        request = BuildRequest(
+            store,
+            given.append_key() if append else FIRST_KEY,
+            _plan_settings(given, settings, task_bytes, dependencies),
+            list_source,
+            restart=restart,
+            allow_repeats=allow_repeats,
+            in_array_job=placement.share[1] > 1,
+            dry_run=dry_run,
+            on_wait=partial(report, Progress("waiting for the plan")),
+        )
+        plan = _plan_or_result(request)
+        del request  # with the listing, which can be large
+        if isinstance(plan, BuildResult):
+            return plan
+        if placement.engine == "local" and placement.workers is None and _needs_one_process(settings, sizing):
+            placement.workers = 1
+        job, light = BuildJob(store, plan, settings), sizing.plain and sum(plan.weights) < LIGHT_BYTES
+        runner, watched = placement.start(job, plain=sizing.plain, light=light), None if sizing.plain else job.describe
+        driver = Driver(store, plan, runner, placement.share, report, settings.max_errors, watched)
+        return driver.finish("building", partial(commit_build, driver))
+
+
+def _plan_or_result(request: BuildRequest) -> BuildPlan | BuildResult:
+    """The plan to run, or the result if there is nothing to run."""
+    manifest = newest_manifest(request.store)
     if result := _already_done(request, manifest):
         return result
-    if placement.engine == "local" and placement.workers is None and _needs_one_process(settings, sizing):
-        placement.workers = 1
     try:
         plan = request.plan(manifest)
     except StoreError:
         # A quicker run of the same build may have finished, and cleared away what this one was writing.
-        if result := _already_done(request, newest_manifest(store)):
+        if result := _already_done(request, newest_manifest(request.store)):
             return result
         raise
-    del request  # with the listing, which can be large
-    if dry_run:
-        return BuildResult.unfinished(store, plan, dry_run=True, input_format=plan.source.get("kind"))
-    light = sizing.plain and sum(plan.weights) < LIGHT_BYTES
-    runner = placement.start(BuildJob(store, plan, settings), plain=sizing.plain, light=light)
-    driver = Driver(store, plan, runner, placement.share, report, settings.max_errors)
-    return driver.finish("building", partial(commit_build, driver))
+    if request.dry_run:
+        return BuildResult.unfinished(request.store, plan, dry_run=True, input_format=plan.source.get("kind"))
+    return plan
+
+
+def _live_code(given: Input, settings: JobSettings) -> dict[str, tuple[Any, str]]:
+    """The user's code that came as objects and not as files, each with what identifies it, by its name in the plan."""
+    live = {}
+    if settings.transform and not isinstance(settings.transform.target, str):
+        live["batch_transform" if settings.batched else "transform"] = (
+            settings.transform.target,
+            settings.transform.name,
+        )
+    if given.runs_code and given.source_object is not None:
+        live["source"] = type(given.source_object), given.name  # its own state is in `given.digest`
+    return live
 
 
 def _warn_of_likely_mistakes(out: Store, format: str, unused_seed: int) -> None:
@@ -151,17 +181,22 @@ def _already_done(request: BuildRequest, manifest: Manifest | None) -> BuildResu
         return None
     if not request.dry_run:
         clean_up(request.store, done, manifest)
-    return BuildResult.of(request.store, "unchanged", manifest, done)
+    not_compared = request.not_compared(published_builds(manifest)[done].get("settings", {}))
+    if request.restart and not_compared:
+        warnings.warn(f"--restart does not rebuild a finished dataset. {not_compared}", stacklevel=3)
+    return replace(BuildResult.of(request.store, "unchanged", manifest, done), not_compared=not_compared)
 
 
-def _plan_settings(given: Input, settings: JobSettings, task_bytes: int | None) -> dict[str, Any]:
+def _plan_settings(
+    given: Input, settings: JobSettings, task_bytes: int | None, dependencies: Mapping[str, Any]
+) -> dict[str, Any]:
     """The settings that shape the records, which a rerun must repeat. Where it runs, and `max_errors`, may change."""
     stored: dict[str, Any] = {"source": given.name, "source_code": given.digest, **settings.output.to_json()}
     if settings.transform:
         name = "batch_transform" if settings.batched else "transform"
         stored |= {name: settings.transform.name, f"{name}_code": settings.transform.digest}
     stored |= {"shuffle": settings.seed is not None, "seed": settings.seed, "task_size": task_bytes}
-    stored |= asdict(given.options)
+    stored |= asdict(given.options) | dict(dependencies)
     return {name: value for name, value in stored.items() if value is not None and value is not False}
 
 

@@ -18,7 +18,9 @@ import shardstream
 from shardstream.building.inference import reconcile
 from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, WORK, BuildId
 from shardstream.building.shards import SHARD_NAME
+from shardstream.columns.annotations import class_conflict
 from shardstream.columns.schema import Schema
+from shardstream.datasets.classes import LABEL, classes_of, renumbering_advice
 from shardstream.errors import BuildError, DataError, SchemaError, StoreError
 from shardstream.manifest import (
     META_DIR,
@@ -26,6 +28,7 @@ from shardstream.manifest import (
     Shard,
     encode_manifest,
     latest_version,
+    listed_versions,
     manifest_path,
     read_manifest,
 )
@@ -55,11 +58,6 @@ def published_generation(manifest: Manifest | None, key: str) -> int:
     return max((id.generation for id in published_builds(manifest, key)), default=0)
 
 
-def made_by_index(manifest: Manifest) -> bool:
-    """Whether the dataset began as an index of files that shardstream did not write."""
-    return bool(manifest.history) and manifest.history[0].get("kind") == "index"
-
-
 def another_dataset(store: Store, manifest: Manifest, detail: str = "") -> BuildError:
     return BuildError(
         f"{store.url} already holds a dataset ({manifest.records:,} records, version {manifest.version}){detail}. "
@@ -78,7 +76,7 @@ def check_appendable(store: Store, manifest: Manifest, key: str, format: str) ->
     """Raise unless a build with this key may add shards of `format` to the dataset."""
     if key == FIRST_KEY:
         raise another_dataset(store, manifest)
-    if manifest.root or made_by_index(manifest):
+    if manifest.root or manifest.made_by_index:
         raise BuildError(
             f"{store.url} is an index of files that shardstream did not write, so nothing can be appended to it. "
             "Put the new files beside the others, and run `shardstream index` again."
@@ -87,6 +85,21 @@ def check_appendable(store: Store, manifest: Manifest, key: str, format: str) ->
         raise BuildError(
             f"{store.url} holds {manifest.format} shards. To append to it, use --format {manifest.format}."
         )
+
+
+def check_classes(store: Store, base: Manifest, classes: Sequence[str], settings: Mapping[str, Any]) -> None:
+    """Raise if an append with these settings would give the dataset's class numbers other meanings."""
+    known = classes_of(base).get(LABEL, ())
+    if not (conflict := class_conflict(known, classes)):
+        return
+    text = (
+        f"the labels of {store.url} count the classes {', '.join(known[:10])}{', ...' * (len(known) > 10)}, and this "
+        f"source numbers them differently: {conflict}. List the dataset's classes in order, and then any new ones, "
+        f"as in {renumbering_advice(known, classes)}."
+    )
+    if settings.get("label_from_folder") or not {"transform", "batch_transform"} & settings.keys():
+        raise BuildError(text)
+    warnings.warn(f"unless the transform renumbers them, {text}", stacklevel=2)
 
 
 def joined_schema(states: Iterable[Any]) -> Schema:
@@ -105,6 +118,7 @@ def publish_records(
         if base is None:
             return Manifest.of(format, joined_schema(states), shards)
         check_appendable(store, base, id.key, format)
+        check_classes(store, base, facts.get("classes", ()), facts["settings"])  # another append may have added some
         schema = joined_schema([base.schema, *states])
         _warn_of_new_types(base, schema)
         return Manifest.of(format, schema, [*base.shards(), *shards])
@@ -147,7 +161,9 @@ def publish(
         entry = {"version": version, "build": str(id), "time": now, "shardstream": shardstream.__version__, **facts}
         manifest = replace(manifest, version=version, history=[*(base.history if base else ()), entry])
         try:
-            if store.create(manifest_path(version), encode_manifest(manifest)):
+            # Where the store cannot list, this number may have been a gap, with later versions behind it.
+            if store.create(manifest_path(version), encode_manifest(manifest)) and latest_version(store) <= version:
+                _warn_of_gaps(store)
                 return manifest
         except StoreError:
             # The write may have gone through, or whoever won this version has cleared away our temporary file.
@@ -155,6 +171,16 @@ def publish(
                 raise
         time.sleep(random.SystemRandom().uniform(0, 0.05))
     raise BuildError(f"{store.url}: other builds kept publishing for {COMMIT_SECONDS} s. Run the same command again.")
+
+
+def _warn_of_gaps(store: Store) -> None:
+    listed = listed_versions(store) or []
+    if missing := next((number for number, version in enumerate(listed, 1) if number != version), None):
+        warnings.warn(
+            f"{store.locate(manifest_path(missing))} is missing. A reader that cannot list the folder, as over HTTP, "
+            f"may open an older version. Restore the file, or give such readers version={listed[-1]}.",
+            stacklevel=2,
+        )
 
 
 def no_records(why: str) -> DataError:

@@ -7,10 +7,11 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from shardstream.building.commit import clean_up, newest_manifest, published_builds, superseded
-from shardstream.building.jobs import Engine, Event, Outcome, Task, TaskProgress
+from shardstream.building.jobs import Engine, Event, Outcome, Started, Task, TaskProgress
 from shardstream.building.plan import BuildId, BuildPlan, plan_path
 from shardstream.building.receipts import Receipt, ReceiptStore, Skipped, task_name
 from shardstream.building.transforms import too_many_errors
+from shardstream.building.watchdog import watching
 from shardstream.errors import ShardstreamError
 from shardstream.manifest import Manifest
 from shardstream.storage import Store
@@ -48,6 +49,7 @@ class BuildResult:
     tasks: int = 0
     tasks_done: int = 0
     plan: Mapping[str, Any] | None = field(default=None, repr=False)  # of a dry run
+    not_compared: str | None = None  # if "unchanged": what may have changed all the same, in words
 
     @classmethod
     def of(cls, store: Store, state: str, manifest: Manifest, id: BuildId | None) -> BuildResult:
@@ -83,6 +85,7 @@ class Driver:
     share: tuple[int, int]
     progress: Callable[[Progress], None]
     max_errors: int = 0
+    describe: Callable[[Task], str] | None = None  # given if the tasks run the user's code, which may hang
 
     def __post_init__(self) -> None:
         self.receipt_store = ReceiptStore(self.store, self.plan.id)
@@ -120,7 +123,9 @@ class Driver:
         done = self.receipt_store.done()
         missing = [task for task in tasks if task.name not in done]
         if missing:
-            self.engine.run(missing, _ProgressCounter(self, stage, tasks, done).on_event)
+            counter = _ProgressCounter(self, stage, tasks, done)
+            with watching(self.describe, counter.on_event) as on_event:
+                self.engine.run(missing, on_event)
 
 
 class _ProgressCounter:
@@ -139,6 +144,8 @@ class _ProgressCounter:
 
     def on_event(self, task: Task, event: Event) -> None:
         driver, now = self._driver, self._finished
+        if isinstance(event, Started):
+            return
         if isinstance(event, TaskProgress):
             self._running[task.name] = (event.share * task.weight, event.records)
         elif isinstance(event, Outcome):

@@ -7,7 +7,6 @@ import os
 import secrets
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -16,10 +15,11 @@ import pyarrow as pa
 
 from shardstream.building.code import Code
 from shardstream.building.commit import no_records
+from shardstream.building.frames import is_frame, is_pandas
 from shardstream.building.plan import TaskList
 from shardstream.building.shuffling import seeded
 from shardstream.building.sizing import MB, SHUFFLED_PIECES, Sizing, cut
-from shardstream.building.sources.objects import is_object
+from shardstream.building.sources.objects import as_dataset, is_object
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.pieces import Piece
 from shardstream.building.sources.planning import plan_source
@@ -48,7 +48,11 @@ class Input:
         elif source is None or (isinstance(source, list | tuple) and not source):
             raise no_records(f"the source is {source!r}")
         elif is_object(source):
-            self.source_object, self.name = source, f"a {type(source).__name__} in memory"
+            self.name = f"a {type(source).__name__} in memory"
+            # Some streams can be read only once. A pandas frame stays, as plans identify it by its own state.
+            self.source = self.source_object = (
+                as_dataset(source) if is_frame(source) and not is_pandas(source) else source
+            )
         else:
             urls = self.urls = [parse(path).url for path in (source if isinstance(source, list | tuple) else [source])]
             more = f" and {len(urls) - 1} more ({digest(ascii(urls).encode())})" * (len(urls) > 1)
@@ -115,7 +119,7 @@ class Input:
             if lead and any(piece.path.startswith(f"{lead}/") for piece in pieces):
                 raise _overlap(out, self.name)
         if listing.schema and not settings.transform and not declared:
-            spec["output_schema"] = [replace(column, encoding="").to_json() for column in listing.schema]
+            spec["output_schema"] = [column.to_json() for column in listing.schema]
         if settings.seed is not None and spec["kind"] not in _CUT_ANYWHERE:
             _warn_if_coarse(pieces, sizing)
         tasks = _group_into_tasks(pieces, sizing, settings.seed)

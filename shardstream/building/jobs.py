@@ -30,6 +30,11 @@ class Task(NamedTuple):
     number: int  # its place in the dataset
     weight: int  # about how many bytes of work
     packing: Packing | None = None
+    traced: bool = False  # report each input before the transform gets it, since an earlier attempt's worker died
+
+
+class Started:
+    """An engine has handed a task to a worker."""
 
 
 class TaskProgress(NamedTuple):
@@ -37,6 +42,7 @@ class TaskProgress(NamedTuple):
 
     share: float  # of its input, from 0 to 1
     records: int
+    place: str = ""  # of the input that comes next, if the task is traced
 
 
 class Outcome(NamedTuple):
@@ -47,7 +53,7 @@ class Outcome(NamedTuple):
     examples: Sequence[Skipped]
 
 
-Event = TaskProgress | Outcome | ShardstreamError
+Event = Started | TaskProgress | Outcome | ShardstreamError
 Report = Callable[[TaskProgress], None]
 
 

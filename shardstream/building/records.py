@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from shardstream.columns.schema import MAX_NESTING
 from shardstream.errors import SchemaError
@@ -71,27 +70,3 @@ class RecordBuffer:
             return copy.deepcopy(value)
         except Exception:
             return value  # nothing that can be stored either, which the converter explains
-
-
-def is_frame(value: Any) -> bool:
-    return hasattr(type(value), "iloc") and hasattr(type(value), "columns")
-
-
-def frame_table(frame: Any) -> pa.Table:
-    """An index with a name, as `set_index` and `groupby` leave, is data. One without only numbers the rows."""
-    named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return pa.Table.from_pandas(frame.reset_index(named) if named else frame, preserve_index=False)
-
-
-def arrow_batches(value: Any) -> list[pa.RecordBatch] | None:
-    """The batches of an Arrow batch or table or of a pandas frame, or None for anything else."""
-    if is_frame(value):
-        value = frame_table(value)
-    if isinstance(value, pa.RecordBatch):
-        return [value]
-    return value.to_batches() if isinstance(value, pa.Table) else None
-
-
-def copy_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Arrow wraps NumPy memory without copying it, so a batch can change after it is handed over."""
-    return pa.RecordBatch.from_arrays([pa.concat_arrays([column]) for column in batch.columns], schema=batch.schema)

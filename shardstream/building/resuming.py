@@ -13,6 +13,7 @@ from typing import Any
 from shardstream.building.commit import (
     another_dataset,
     check_appendable,
+    check_classes,
     last_published,
     published_builds,
     published_generation,
@@ -36,6 +37,7 @@ from shardstream.building.receipts import ReceiptStore
 from shardstream.building.settings import differences
 from shardstream.building.shards import SHARD_NAME
 from shardstream.building.sources.pieces import Piece
+from shardstream.columns.extensions import RESOLVED
 from shardstream.errors import BuildError, UsageError
 from shardstream.manifest import META_DIR, Manifest
 from shardstream.storage import Entry, Store
@@ -77,13 +79,21 @@ def _files(tasks: Iterable[Sequence[Sequence[Any]]]) -> set[Entry]:
     return {Piece(*piece).entry for pieces in tasks for piece in pieces}
 
 
-def _url(root: str, path: str) -> str:
-    return f"{root.rstrip('/')}/{path}"
+def _root(source: Mapping[str, Any]) -> str | None:
+    """What the paths of a source's pieces are relative to. Those of several datasets are whole URLs."""
+    return "" if source.get("datasets") else source.get("root") and f"{source['root'].rstrip('/')}/"
 
 
 def _one_holds_the_other(one: str, other: str) -> bool:
-    shorter, longer = sorted((_url(one, ""), _url(other, "")), key=len)
-    return longer.startswith(shorter)
+    return one.startswith(other) or other.startswith(one)
+
+
+def _column_types(source: Mapping[str, Any]) -> dict[str, Any]:
+    stored = {column["name"]: (column["dtype"], column.get("shape")) for column in source.get("columns", ())}
+    resolved = {
+        c["name"]: "resolved" for c in source.get("columns", ()) if c.get("metadata", {}).get("extension") in RESOLVED
+    }
+    return dict.fromkeys(source.get("implied", ()), "implied") | stored | resolved
 
 
 @dataclass
@@ -121,11 +131,43 @@ class BuildRequest:
             if changes:
                 raise another_dataset(self.store, manifest, f", built with other settings: {changes}")
             if not self.in_array_job and entry["input"] != self.task_list.fingerprint:
-                raise another_dataset(self.store, manifest, ", built before the source last changed")
+                then, now = self._source_of(id).get("kind"), self.task_list.source["kind"]
+                other = f", built from this source read as {then}, and not as {now}" if then and then != now else ""
+                raise another_dataset(self.store, manifest, other or ", built before the source last changed")
+            self._warn_if_read_otherwise(self._source_of(id))
             return id
         if id is None or self._matches(newest_plan(self.store, self.key, id.generation)):
             return None
         return id if not changes and entry["input"] == self.task_list.fingerprint else None
+
+    def _source_of(self, id: BuildId) -> Mapping[str, Any]:
+        """How a published build read its source. It is empty if the plan has been deleted."""
+        present = self.store.stat(plan_path(id.key, id.generation))
+        return read_plan(self.store, id.key, id.generation).source if present else {}
+
+    def _warn_if_read_otherwise(self, planned: Mapping[str, Any]) -> None:
+        """A build keeps to its plan, which an earlier release may have made without some of the files' columns."""
+        if not planned or self.in_array_job:
+            return
+        then = _column_types(planned)
+        if names := [name for name, kind in _column_types(self.task_list.source).items() if then.get(name) != kind]:
+            warnings.warn(
+                f"the build in {self.store.url} was planned without the column {names[0]!r}, or with another type for "
+                "it than the source now gives, and stays so. To get that column, build into an empty folder.",
+                stacklevel=2,
+            )
+
+    def not_compared(self, stored: Mapping[str, Any]) -> str | None:
+        """What the user's code may depend on that a run cannot compare with the `stored` settings."""
+        if not any(name.endswith("_code") for name in self.settings):
+            return None
+        unrecorded = any(name.endswith("_inputs") and name not in stored for name in self.settings)
+        return (
+            "Not compared: installed packages, tensors and private attributes, "
+            + "the lists and dicts that the code uses (an earlier release made this build), " * unrecorded
+            + "and files or environment variables that the code reads, unless --depends-on names them. If one has "
+            "changed, build into an empty folder."
+        )
 
     def _matches(self, plan: BuildPlan | None) -> bool:
         """Whether `plan` has this run's settings and input. A machine of an array job takes the input on trust."""
@@ -137,20 +179,19 @@ class BuildRequest:
 
     def _check_no_repeats(self, manifest: Manifest) -> None:
         """An append takes no file that any version took, however the two sources were named."""
-        root = self.task_list.source.get("root")
-        if not root:
+        if (root := _root(self.task_list.source)) is None:
             return
         # A file that was only copied again has a new stamp, so stamps do not count here.
-        sizes = {_url(root, file.path): file.size for file in _files(self.task_list.tasks)}
+        sizes = {root + file.path: file.size for file in _files(self.task_list.tasks)}
         for id, entry in published_builds(manifest).items():
             if not id.generation or self.store.stat(plan_path(id.key, id.generation)) is None:
                 continue  # a ShardWriter's, which has no plan
             earlier = read_plan(self.store, id.key, id.generation)
-            if not (base := earlier.source.get("root")) or not _one_holds_the_other(root, base):
+            if (base := _root(earlier.source)) is None or not _one_holds_the_other(root, base):
                 continue
-            taken = [file for file in _files(PlanPages(self.store, earlier)) if _url(base, file.path) in sizes]
+            taken = [file for file in _files(PlanPages(self.store, earlier)) if base + file.path in sizes]
             lead = f"version {entry['version']} of {self.store.url} already added"
-            if repeated := [file.path for file in taken if sizes[_url(base, file.path)] == file.size]:
+            if repeated := [file.path for file in taken if sizes[base + file.path] == file.size]:
                 raise BuildError(
                     f"{lead} {len(repeated):,} of these inputs, such as {min(repeated)}. Nothing was added. Name only "
                     "the new inputs, or add --allow-repeats to append all of them again."
@@ -167,6 +208,9 @@ class BuildRequest:
         after = published_generation(manifest, self.key)
         plan = newest_plan(self.store, self.key, after)
         if plan is not None and self._resumes(plan):
+            self._warn_if_read_otherwise(plan.source)
+            if self.restart and not self.in_array_job and (doubt := self.not_compared(plan.settings)):
+                warnings.warn(f"--restart found no change, so the finished tasks are kept. {doubt}", stacklevel=2)
             return plan
         if plan is None and manifest is None and self.key != INDEX_KEY:
             check_no_foreign_files(self.store)
@@ -190,15 +234,8 @@ class BuildRequest:
     def _new_plan(self, id: BuildId, after: int, manifest: Manifest | None) -> BuildPlan:
         if manifest and self.key != INDEX_KEY and not self.allow_repeats:
             self._check_no_repeats(manifest)
-        history = manifest.history if manifest else ()
-        known = next((entry["classes"] for entry in history if entry.get("classes")), None)
-        classes = self.task_list.source.get("classes")
-        if known and classes and known[: len(classes)] != list(classes[: len(known)]):
-            raise BuildError(
-                f"the labels of {self.store.url} count the classes {', '.join(known[:10])}{', ...' * (len(known) > 10)}"
-                ", and this source's folders would number them differently. List the dataset's classes in order, and "
-                "then any new ones, with --classes."
-            )
+        if manifest:
+            check_classes(self.store, manifest, self.task_list.source.get("classes", ()), self.settings)
         return BuildPlan.of(self.task_list, id, after, self.settings)
 
     def _resumes(self, plan: BuildPlan) -> bool:

@@ -57,11 +57,21 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         old, new = before.get(name), now.get(name)
         if old == new or (name == "seed" and None in (old, new)):  # that only follows `shuffle`
             continue
-        if not name.endswith("_code"):
+        if name == "depends_on" and old and new:
+            changes.append(f"{_changed(old, new)}, which the build depends on, has changed")
+        elif name.endswith("_inputs"):  # the first release's plans have none, and a change of the code says more
+            owner = name.removesuffix("_inputs")
+            if old is not None and new is not None and before.get(f"{owner}_code") == now.get(f"{owner}_code"):
+                changes.append(f"{_changed(old, new)}, which the {owner} uses, has changed")
+        elif not name.endswith("_code"):
             changes.append(f"{name} was {_shown(old)} and is now {_shown(new)}")
         elif before.get(owner := name.removesuffix("_code")) == now.get(owner):
             changes.append(f"the {owner}, {now.get(owner)}, has changed")
     return "; ".join(changes)
+
+
+def _changed(old: Mapping[str, str], new: Mapping[str, str]) -> str:
+    return next(name for name in {**old, **new} if old.get(name) != new.get(name))
 
 
 def _shown(value: Any) -> str:

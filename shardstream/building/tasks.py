@@ -18,8 +18,8 @@ from shardstream.building.settings import OutputSettings
 from shardstream.building.shards import Destination, ShardSink
 from shardstream.building.shuffling import ExternalShuffle, seeded
 from shardstream.building.sources.base import SourceReader
-from shardstream.building.sources.pieces import Piece
-from shardstream.building.sources.planning import open_source
+from shardstream.building.sources.pieces import Piece, describe_pieces
+from shardstream.building.sources.planning import counted_in, open_source
 from shardstream.building.spills import read_spill
 from shardstream.building.transforms import Emit, Pipeline, set_up
 from shardstream.columns.schema import Column
@@ -71,7 +71,10 @@ class BuildJob:
                 ) from error
 
     def describe(self, task: Task) -> str:
-        return "packing records into shards" if task.packing else self._pages.describe(task.number)
+        if task.packing:
+            return "packing records into shards"
+        pieces = PlanPages(self._store, self._plan).pieces(task.number)  # another thread may be using `_pages`
+        return describe_pieces([Piece(*piece) for piece in pieces], counted_in(self._plan.source))
 
     @cached_property
     def _source(self) -> SourceReader:
@@ -91,7 +94,9 @@ class BuildJob:
             sink = ShardSink(to, output, converter, scale=task.packing.scale)
         else:
             exact = tuple(map(Column.from_json, self._plan.source.get("output_schema", ())))
-            converter = Converter(exact or output.schema, raw_arrays=output.raw_arrays)
+            converter = Converter(
+                exact or output.schema, raw_arrays=output.raw_arrays, implied=self._plan.source.get("implied", ())
+            )
             scale = self._total_weight / task.weight
             sink = ShardSink(to, output, converter, keep_bytes=self._plan.keep_bytes, scale=scale)
         receipt = Receipt(task.name, to.attempt, sink.shards, sink.spills)
@@ -134,9 +139,21 @@ class BuildJob:
                 due = now + REPORT_SECONDS
                 report(TaskProgress(share, pipeline.records))
 
+        def trace(place: str) -> None:
+            report(TaskProgress(min(done / task.weight, 1.0), pipeline.records, place))
+
         if settings.transform and self._transform is None:
             self._transform = set_up(settings.transform)
-        pipeline = Pipeline(self._transform, settings.batched, converter, settings.max_errors, emit, report_if_due)
+        pipeline = Pipeline(
+            self._transform,
+            settings.batched,
+            converter,
+            settings.max_errors,
+            emit,
+            report_if_due,
+            trace if task.traced else None,
+        )
+        report(TaskProgress(0, 0))  # setting up is over
         pieces, done = [Piece(*piece) for piece in self._pages.pieces(task.number)], 0.0
         for batch in self._source.read(pieces, pipeline.skip):
             done += batch.weight

@@ -11,17 +11,17 @@ from typing import Any
 import pyarrow as pa
 
 from shardstream.building.code import Code
+from shardstream.building.frames import SINGLE_VALUES, arrow_batches, columns_table, copy_batch, is_frame
 from shardstream.building.inference import Converter, Place, RecordError
-from shardstream.building.inference.values import to_arrow
 from shardstream.building.receipts import MAX_REASON_CHARS, Skipped
-from shardstream.building.records import RecordBuffer, arrow_batches, copy_batch, is_frame
+from shardstream.building.records import RecordBuffer
 from shardstream.building.sources.base import SourceBatch
-from shardstream.columns.errors import ConversionError, brief
+from shardstream.columns.errors import ConversionError
 from shardstream.errors import BuildError, DataError, SchemaError, ShardstreamError, TransformError
+from shardstream.runtime.limits import exhausted
 from shardstream.workers.usercode import describe_failure
 
 Emit = Callable[[pa.RecordBatch, float], None]  # takes a batch, and the share of the task's input that has been read
-_SINGLE_VALUES = (Mapping, str, bytes, pa.RecordBatch, pa.Table)
 
 
 def set_up(code: Code) -> Callable[[Any], Any]:
@@ -52,10 +52,21 @@ def too_many_errors(skipped: Sequence[Skipped], count: int, limit: int) -> Build
     )
 
 
+def _refuse_exhaustion(error: BaseException, place: str) -> None:
+    """Such an error falls on whichever input comes next, so skipping that one would lose good records."""
+    if lacking := exhausted(error):
+        raise TransformError(
+            f"the worker ran out of {lacking}: {describe_failure(error)}. It had reached {place}, which need not be at "
+            "fault, so --max-errors does not skip it. Look for a leak, such as results that the transform keeps or "
+            "files that it leaves open, or for a very large input."
+        ) from error
+
+
 class Pipeline:
     """Transforms and converts the source batches of one attempt at one task, and passes the results to `emit`.
 
-    Up to `max_errors` bad inputs are left out and listed in `skipped`. `on_progress` gets the share that is done.
+    Up to `max_errors` bad inputs are left out and listed in `skipped`. `on_progress` gets the share that is done, and
+    `on_input`, if given, the place of each input that the transform is about to get.
     """
 
     def __init__(
@@ -66,11 +77,13 @@ class Pipeline:
         max_errors: int,
         emit: Emit,
         on_progress: Callable[[float], None],
+        on_input: Callable[[str], None] | None = None,
     ) -> None:
         self.skipped: list[Skipped] = []
         self.records = 0
         self._transform, self._batched, self._converter = transform, batched, converter
         self._max_errors, self._emit, self._on_progress = max_errors, emit, on_progress
+        self._on_input = on_input
         self._buffer = RecordBuffer()
         self._places: list[Callable[[], str]] = []  # of the records in the buffer
         self._last_place: Callable[[], str] = lambda: "the source"
@@ -78,6 +91,7 @@ class Pipeline:
 
     def skip(self, place: str, cause: Exception) -> None:
         """Called by the source for an input that it cannot read. Raises unless `max_errors` allows one more."""
+        _refuse_exhaustion(cause, place)
         error = (SchemaError if isinstance(cause, SchemaError) else DataError)(f"{place}: {cause}")
         error.__cause__ = cause
         self._reject(error, place, str(cause))
@@ -120,6 +134,7 @@ class Pipeline:
             self._flush()
 
     def _transform_failed(self, error: BaseException, place: str, remark: str = "") -> None:
+        _refuse_exhaustion(error, place)
         reason = error.args[0] if isinstance(error, _BadOutput) else f"the transform raised {describe_failure(error)}"
         failure = TransformError(f"{place}: {reason}. Fix the transform or the input, or skip it with --max-errors.")
         failure.__cause__ = error
@@ -127,6 +142,8 @@ class Pipeline:
 
     def _transform_record(self, outputs: Iterator[Any], place: Callable[[], str]) -> None:
         mark, passed_on = len(self._places), False
+        if self._on_input:
+            self._on_input(place())
         while True:
             try:
                 output = next(outputs, None)
@@ -150,10 +167,12 @@ class Pipeline:
     ) -> None:
         """`first` is the row of the source's batch at which `batch` starts."""
         span = place(first) if len(batch) == 1 else f"{place(first)} to {place(first + len(batch) - 1)}"
+        if self._on_input:
+            self._on_input(span)
         try:
             outputs = list(_batch_outputs(partial(transform, batch)))
         except (Exception, SystemExit) as error:
-            if len(batch) == 1 or not self._max_errors:
+            if len(batch) == 1 or not self._max_errors or exhausted(error):
                 self._transform_failed(error, span)
                 return
         else:
@@ -200,7 +219,7 @@ class _BadOutput(SchemaError):
 
 def _record_outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.RecordBatch]:
     result = call()
-    many = isinstance(result, Iterable) and not isinstance(result, _SINGLE_VALUES) and not is_frame(result)
+    many = isinstance(result, Iterable) and not isinstance(result, SINGLE_VALUES) and not is_frame(result)
     for item in result if many else (result,):
         if isinstance(item, Mapping):
             yield item
@@ -213,44 +232,16 @@ def _record_outputs(call: Callable[[], Any]) -> Iterator[Mapping[str, Any] | pa.
 
 def _batch_outputs(call: Callable[[], Any]) -> Iterator[pa.RecordBatch]:
     result = call()
-    for item in result if isinstance(result, Iterator | list | tuple) else (result,):
+    for item in result if isinstance(result, Iterator | list | tuple) and not is_frame(result) else (result,):
         if isinstance(item, Mapping):
-            item = _table(item)
+            try:
+                item = columns_table(item)
+            except ConversionError as error:
+                raise _BadOutput(f"the batch transform returned {error}") from error
         if (batches := arrow_batches(item)) is not None:
             yield from map(copy_batch, batches)
         elif item is not None:
             raise _BadOutput(
-                f"the batch transform returned {type(item).__name__}, where an Arrow batch or table, a pandas "
+                f"the batch transform returned {type(item).__name__}, where an Arrow batch or table, a "
                 "frame, a dict of columns, several of these, or None is expected"
             )
-
-
-def _table(columns: Mapping[Any, Any]) -> pa.Table:
-    arrays = {}
-    for name, values in columns.items():
-        if not isinstance(name, str):
-            raise _BadOutput(f"the batch transform returned a column named {brief(name)}, which is not text")
-        try:
-            arrays[name] = _column(values)
-        except ConversionError as error:
-            raise _BadOutput(f"the batch transform's column {name!r} {str(error).removesuffix('.')}") from error
-    if len(set(map(len, arrays.values()))) > 1:
-        lengths = ", ".join(f"{name!r} has {len(array)}" for name, array in list(arrays.items())[:20])
-        raise _BadOutput(f"the batch transform returned columns of different lengths ({lengths})")
-    return pa.table(arrays)
-
-
-def _column(values: Any) -> pa.Array | pa.ChunkedArray:
-    """Values are read as those of records are, since pyarrow's own inference changes some."""
-    if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values
-    if isinstance(values, _SINGLE_VALUES) or not isinstance(values, Iterable) or getattr(values, "ndim", 1) == 0:
-        raise ConversionError(
-            f"is the one value {brief(values)}, where a list or array with a value for each row is expected. "
-            "A dict is a set of columns here; to return records, use --transform."
-        )
-    if hasattr(values, "iloc"):
-        return pa.array(values)  # a pandas series, whose missing values are nulls
-    if not hasattr(values, "__array__"):
-        return to_arrow(list(values))
-    return to_arrow([values]).flatten()

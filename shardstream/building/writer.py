@@ -13,13 +13,15 @@ import pyarrow as pa
 
 from shardstream.building.commit import check_appendable, clean_up, newest_manifest, no_records, publish_records
 from shardstream.building.driver import BuildResult
+from shardstream.building.frames import arrow_batches, columns_table, copy_batch, is_frame
 from shardstream.building.inference import Converter
 from shardstream.building.plan import FIRST_KEY, BuildId, newest_plan
 from shardstream.building.receipts import ReceiptStore, new_attempt
-from shardstream.building.records import BATCH_BYTES, RecordBuffer, arrow_batches, copy_batch
+from shardstream.building.records import BATCH_BYTES, RecordBuffer
 from shardstream.building.resuming import check_no_foreign_files, check_writable
 from shardstream.building.settings import DEFAULT_SHARD_SIZE, OutputSettings
 from shardstream.building.shards import Destination, ShardSink
+from shardstream.columns.errors import ConversionError
 from shardstream.errors import BuildError, SchemaError, ShardstreamError, UsageError
 from shardstream.storage import Store
 
@@ -72,8 +74,8 @@ class ShardWriter:
         self._state = "open"
         return self
 
-    def write(self, record: Mapping[str, Any] | pa.RecordBatch | pa.Table) -> None:
-        """Add one record, or all the rows of an Arrow batch or table."""
+    def write(self, record: Any) -> None:
+        """Add one record, or all the rows of a frame or an Arrow table. A dict is one record: see `write_batch`."""
         with self._lock:
             if self._state != "open":
                 raise self._unusable()
@@ -92,6 +94,19 @@ class ShardWriter:
                 for start in range(0, len(batch), step):
                     self._pass_on(self._converter.from_arrow(copy_batch(batch.slice(start, step)), self._place))
             self._state = "open"
+
+    def write_batch(self, batch: Any) -> None:
+        """Add a record for each row of a dict of columns (lists, arrays or tensors), a frame or an Arrow table."""
+        try:
+            table = columns_table(batch) if isinstance(batch, Mapping) else batch
+        except ConversionError as error:
+            raise SchemaError(f"write_batch was given {error}.") from error
+        if not (isinstance(table, pa.Table | pa.RecordBatch) or is_frame(table)):
+            raise SchemaError(
+                f"write_batch takes a dict of columns, a frame or an Arrow table, not a {type(batch).__name__}. Give "
+                "single records to write()."
+            )
+        self.write(table)
 
     def _unusable(self) -> ShardstreamError:
         if self._state == "failed":

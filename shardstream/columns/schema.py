@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,12 +20,24 @@ from shardstream.errors import SchemaError, UsageError
 
 MAX_NESTING = 32
 RESERVED_NAMES = ("__id__", "__pad__", "__source__")
-MIXED = "mixed:"  # starts the encoding of a column that no one type holds; the rest says what was found where
+# These start the encoding of a column that cannot be read. The rest says what was found where.
+MIXED = "mixed:"  # no one type holds it
+UNSUPPORTED = "unsupported:"
 
 _ALIASES = {"int": "int64", "float": "float64", "str": "string", "text": "string", "byte": "binary", "bytes": "binary"}
 _NAMES = {"halffloat": "float16", "float": "float32", "double": "float64", "binary": "bytes"}
 _LARGE = {pa.string(): pa.large_string(), pa.binary(): pa.large_binary()}
 _SHAPE = re.compile(r"\[([\d?, ]*)\]$")
+
+
+class ColumnMetadata(NamedTuple):
+    """What is known of a column of other writers' files, beyond its type."""
+
+    extension: str = ""  # the name of the type that its writer gave it, if Arrow has no such plain type
+    classes: tuple[str, ...] = ()  # what its numbers stand for
+    implied: bool = False  # no file stores it, and the order does not count it: it follows from paths or metadata
+    folder: str | None = None  # its value, where a partition folder at or above the source gives that
+    unsure_nulls: bool = False  # it is nullable only because the files do not rule nulls out
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,7 @@ class Column:
     nullable: bool = False
     encoding: str = ""
     stored_dtype: pa.DataType | None = None
+    metadata: ColumnMetadata = field(default=ColumnMetadata(), compare=False, repr=False)
 
     @cached_property
     def numpy(self) -> np.dtype[Any] | None:
@@ -55,9 +68,9 @@ class Column:
         return self.numpy is not None and not self.nullable and None not in self.shape
 
     @property
-    def is_mixed(self) -> bool:
-        """Whether files disagree on this column's type, so that it cannot be read."""
-        return self.encoding.startswith(MIXED)
+    def is_unreadable(self) -> bool:
+        """Whether files disagree on this column's type, or give it one that cannot be read."""
+        return self.encoding.startswith((MIXED, UNSUPPORTED))
 
     @property
     def is_bytes(self) -> bool:
@@ -84,7 +97,8 @@ class Column:
         return dtype_text(self.dtype) + shape + "?" * self.nullable
 
     def to_json(self) -> dict[str, Any]:
-        extras = {"shape": list(self.shape), "nullable": self.nullable, "encoding": self.encoding}
+        known = {key: value for key, value in self.metadata._asdict().items() if value}
+        extras = {"shape": list(self.shape), "nullable": self.nullable, "encoding": self.encoding, "metadata": known}
         return {"name": self.name, "dtype": _dtype_to_json(self.dtype)} | {k: v for k, v in extras.items() if v}
 
     @classmethod
@@ -94,7 +108,17 @@ class Column:
         sizes_valid = all(size is None or (type(size) is int and 0 <= size < 2**31) for size in shape)
         if not (isinstance(name, str) and isinstance(encoding, str) and sizes_valid and len(shape) <= MAX_NESTING):
             raise ValueError(f"column {name!r} is malformed")
-        return cls(name, _dtype_from_json(stored["dtype"]), shape, bool(stored.get("nullable")), encoding)
+        known = dict(stored.get("metadata", ()))
+        metadata = ColumnMetadata(
+            str(known.get("extension", "")),
+            tuple(map(str, known.get("classes", ()))),
+            bool(known.get("implied")),
+            str(known["folder"]) if "folder" in known else None,
+            bool(known.get("unsure_nulls")),
+        )
+        return cls(
+            name, _dtype_from_json(stored["dtype"]), shape, bool(stored.get("nullable")), encoding, None, metadata
+        )
 
 
 Schema = tuple[Column, ...]

@@ -26,6 +26,7 @@ _KINDS = _SHARD_KINDS | {
         "jsonl": "jsonl ndjson jsonlines",
         "json": "json",
         "text": "txt text",
+        "arrow": "arrow arrows feather ipc",
         "webdataset": "tar tgz tzst",
         SIDECAR: "md rst crc idx index tfindex tfidx md5 sha1 sha256 yaml yml toml lock py sh",
     }.items()

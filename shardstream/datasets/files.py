@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from shardstream.columns.schema import Schema
+from shardstream.datasets.finding import Source, warn_of_merged_splits
 from shardstream.errors import UsageError
+from shardstream.formats import Description
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.files import SCHEMA, describe_files
+from shardstream.formats.partitions import with_partitions
 from shardstream.formats.traits import LOOSE
-from shardstream.storage import expand_lazily, printable
+from shardstream.storage import Store, expand_lazily, printable
 
 
 @dataclass(frozen=True, repr=False, init=False)
@@ -41,5 +45,13 @@ class Files:
 
 def open_files(files: Files, options: Mapping[str, Any] | None = None) -> Catalog:
     """List the files, and write nothing."""
-    store, entries = expand_lazily(files.source, options)
-    return Catalog.in_place(store, LOOSE.name, SCHEMA, describe_files(store, entries))
+    store, schema, described = list_files(files.source, options)
+    return Catalog.in_place(store, LOOSE.name, schema, described)
+
+
+def list_files(source: Source, options: Mapping[str, Any] | None) -> tuple[Store, Schema, list[Description]]:
+    store, entries = expand_lazily(source, options)
+    described = describe_files(store, entries)
+    folders = {folder for page in described for folder in page.findings}
+    warn_of_merged_splits(store, folders, source)
+    return store, with_partitions(SCHEMA, store.url, folders), [replace(page, findings=None) for page in described]

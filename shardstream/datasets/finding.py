@@ -10,7 +10,7 @@ import os
 import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 from shardstream.datasets.classifying import (
@@ -19,17 +19,20 @@ from shardstream.datasets.classifying import (
     UNKNOWN,
     is_named_like_a_shard,
     kind_among_shards,
+    kind_by_name,
 )
+from shardstream.datasets.splits import splits_advice
+from shardstream.datasets.tables import refuse_tables
 from shardstream.errors import DamagedError, DataError, UsageError
 from shardstream.formats.traits import FORMATS, SHARD_FORMATS
-from shardstream.manifest import META_DIR, latest_version, manifest_path, read_manifest
+from shardstream.manifest import META_DIR, latest_version, read_manifest
 from shardstream.storage import Entry, Store, expand, printable
+from shardstream.storage.locations import parse
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 # These look like shards, but hold only footers or the output of attempts that their job never committed.
 _NEVER_SHARDS = re.compile(r"(^|/)(_metadata|_common_metadata)$|(^|/)_temporary/")
-_ICEBERG_METADATA = re.compile(r"(^|/)metadata/[^/]*\.metadata\.json$")
 # `index` writes no shards, so what it leaves unfinished does no harm.
 _BUILD_TRACE = re.compile(rf"{META_DIR}/(manifest-|(plans|work)/(?!\.?index-))")
 _BUILT_NAME = re.compile(r"(^|/)part-[0-9a-f]+-\d+-\d{6,}-\d{4,}-[0-9a-f]{12}\.\w+$")  # as `build` names shards
@@ -41,7 +44,7 @@ def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tup
     if not isinstance(source, (str, os.PathLike)) and not source:
         raise UsageError("the list of shards is empty. Check the pattern that made it.")
     store, listed = expand(source, options)
-    _refuse_tables(store, listed, source)
+    refuse_tables(store, unnamed(store, listed, source), place)
     listed = [entry for entry in listed if not _NEVER_SHARDS.search(entry.path)]
     if not listed:
         raise DataError(f"{place} holds no files. Check the path, or write a dataset there with `shardstream build`.")
@@ -57,19 +60,36 @@ def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tup
                 f"{'it is empty' if kind == EMPTY else 'does not start like one'}. If it is a damaged shard, "
                 "restore it. If it is something else, move it, or name the shards with a glob."
             )
-    _refuse_unpublished(store, entries, source)
-    _warn_of_repeats(store, entries)
+    refuse_unpublished(store, entries, source)
+    warn_of_repeats(store, entries)
     return store, entries, name
 
 
-def _warn_of_repeats(store: Store, entries: Sequence[Entry]) -> None:
+def warn_of_repeats(store: Store, entries: Sequence[Entry]) -> None:
     for path, count in Counter(entry.path for entry in entries).most_common(1):
         if count > 1:
             warnings.warn(
-                f"the list takes in {store.locate(path)} {count} times, so its records repeat in every epoch. "
+                f"the list takes in {store.locate(path)} {count} times, so its records repeat. "
                 "Name each file once, and weigh sources with Mix.",
                 stacklevel=2,
             )
+
+
+def _items(source: Source) -> Sequence[str | os.PathLike[str]]:
+    return [source] if isinstance(source, (str, os.PathLike)) else source
+
+
+def unnamed(store: Store, entries: Sequence[Entry], source: Source) -> list[Entry]:
+    """The files that a folder or a pattern took in, as opposed to those that the source names one by one."""
+    named = {parse(item).url.removeprefix(store.url).lstrip("/") for item in _items(source)}
+    return [entry for entry in entries if entry.path not in named]
+
+
+def warn_of_merged_splits(store: Store, paths: Collection[str], source: Source) -> None:
+    """`paths` are files, or, where each file is a record, their folders with a slash at the end."""
+    named = "\0".join(parse(item).url.removeprefix(store.url) for item in _items(source))
+    if advice := splits_advice(store, paths, named):
+        warnings.warn(advice, stacklevel=2)
 
 
 def name_source(source: Source) -> str:
@@ -86,24 +106,18 @@ def refuse_unfinished(store: Store, folder: str = "") -> None:
         raise DataError(
             f"{store.locate(folder).rstrip('/')} holds a build that has not finished, so its shards may be partial or "
             "repeated. Wait for the build, or run the same `shardstream build` command again. "
-            "If it did finish, its first manifest has been deleted: restore that."
+            "If it did finish, its manifests have been deleted: restore them."
         )
 
 
 def refuse_dataset_among(source: Source, dataset: str) -> NoReturn:
     raise UsageError(
-        f"{name_source(source)} takes in the dataset {dataset}. Open each dataset by its own folder, and read several "
-        "together with Mix({dataset: weight, ...})."
+        f"{name_source(source)} takes in the dataset {dataset}. Open each dataset by its own folder. Read several "
+        "together with Mix({dataset: weight, ...}), or merge them with `shardstream build A B OUT`."
     )
 
 
-def refuse_stale_shards(store: Store, listed: Sequence[Entry], shards: Sequence[Entry], source: Source) -> None:
-    """The checks of `find_shards`, for a caller that has listed the source and picked its shards itself."""
-    _refuse_tables(store, listed, source)
-    _refuse_unpublished(store, shards, source)
-
-
-def _refuse_unpublished(store: Store, entries: Sequence[Entry], source: Source) -> None:
+def refuse_unpublished(store: Store, entries: Sequence[Entry], source: Source) -> None:
     """Beside a dataset's shards lie those of lost attempts and unfinished builds. Only its manifest tells which."""
     built = [entry.path for entry in entries if _BUILT_NAME.search(entry.path)]
     folders = {path[: path.rfind("/") + 1] for path in built}
@@ -111,34 +125,19 @@ def _refuse_unpublished(store: Store, entries: Sequence[Entry], source: Source) 
         folders |= {entry.path.partition("/")[0] + "/" for entry in entries if re.match("[^/=]+/", entry.path)}
 
     def check(folder: str) -> None:
-        if not has_manifest(store, folder):
+        if not (version := latest_version(store, folder)):
             refuse_unfinished(store, folder)
         elif folder:
             refuse_dataset_among(source, store.locate(folder).rstrip("/"))
-        elif (manifest := read_manifest(store, latest_version(store))).root is None:
+        elif (manifest := read_manifest(store, version)).root is None:
             published = {entry["path"] for entry in manifest.entries}
-            indexed = any(isinstance(made, dict) and made.get("kind") == "index" for made in manifest.history)
-            if not indexed and (strays := [path for path in built if path not in published]):
+            if not manifest.made_by_index and (strays := [path for path in built if path not in published]):
                 raise DataError(
                     f"{store.locate(strays[0])} is in no published version of its dataset, so its records may be "
                     f"repeats. Open the dataset by its folder, {store.url}."
                 )
 
     store.map(check, sorted(folders))
-
-
-def has_manifest(store: Store, folder: str = "") -> bool:
-    return store.stat(folder + manifest_path(1)) is not None
-
-
-def _refuse_tables(store: Store, listed: Sequence[Entry], source: Source) -> None:
-    if store.is_web or not isinstance(source, (str, os.PathLike)) or len(listed) < 2:
-        return
-    if any(_ICEBERG_METADATA.search(entry.path) for entry in listed) or any(store.walk("_delta_log")):
-        raise DataError(
-            f"{name_source(source)} holds a Delta or Iceberg table, whose folder also keeps deleted and rewritten "
-            "rows. Export the table to plain Parquet, or pass the list of its current files."
-        )
 
 
 def _one_format(place: str, entries: Sequence[Entry], kinds: Sequence[str]) -> str:
@@ -154,7 +153,7 @@ def _one_format(place: str, entries: Sequence[Entry], kinds: Sequence[str]) -> s
         if not traits.columnar and any(f".{suffix}" in empty for suffix in traits.suffixes):  # shards with no records
             return traits.name
     suspect = first.get(UNKNOWN) or first.get(EMPTY)
-    if suspect and is_named_like_a_shard(suspect):
+    if suspect and is_named_like_a_shard(suspect) and kind_by_name(suspect) in (UNKNOWN, *SHARD_FORMATS):
         raise DamagedError(
             f"{place}: {suspect} is named like a shard, but "
             f"{'starts like neither Parquet nor TFRecord' if UNKNOWN in first else 'it is empty'}. "

@@ -12,14 +12,15 @@ from shardstream.datasets.files import Files, open_files
 from shardstream.datasets.finding import (
     Source,
     find_shards,
-    has_manifest,
     name_source,
     refuse_dataset_among,
     refuse_unfinished,
+    warn_of_merged_splits,
 )
 from shardstream.errors import AccessError, DataError, UsageError
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.partitions import with_partitions
 from shardstream.formats.traits import FORMATS
 from shardstream.manifest import Manifest, latest_version, read_manifest
 from shardstream.storage import Entry, Store
@@ -46,7 +47,10 @@ def open_catalog(
         if version is None:
             version = published_version(home)
         if version:
-            return open_published(home, version)
+            catalog = open_published(home, version)
+            if (manifest := catalog.manifest).made_by_index and not manifest.root:  # it stands for the whole folder
+                warn_of_merged_splits(home, [entry["path"] for entry in manifest.entries], source)
+            return catalog
     elif version:
         raise UsageError("a list of shards has no versions. Leave out `version`, or name a dataset's folder.")
     else:
@@ -81,7 +85,7 @@ def _refuse_listed_datasets(source: Sequence[Any], options: Mapping[str, Any] | 
             f"a list of shards holds paths and URLs, not a {type(odd[0]).__name__}. Join sources with Mix."
         )
     homes = [Store(item, options) for item in source if not is_named_like_a_shard(os.fspath(item))]
-    for home, published in zip(homes, homes[0].map(has_manifest, homes) if homes else (), strict=True):
+    for home, published in zip(homes, homes[0].map(latest_version, homes) if homes else (), strict=True):
         if published:
             refuse_dataset_among(source, home.url)
 
@@ -102,7 +106,9 @@ def _open_in_place(source: Source, options: Mapping[str, Any] | None) -> Catalog
         _refuse_long_scan(source, store, entries, name)
     shard_format = get_format(name)
     described = store.map(lambda entry: shard_format.describe(store, entry, thorough=False), entries)
-    return Catalog.in_place(store, name, shard_format.merge(described), described)
+    paths = [entry.path for entry in entries]
+    warn_of_merged_splits(store, paths, source)
+    return Catalog.in_place(store, name, with_partitions(shard_format.merge(described), store.url, paths), described)
 
 
 def _refuse_long_scan(source: Source, store: Store, entries: Sequence[Entry], format: str) -> None:

@@ -19,12 +19,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardstream.columns.buffers import ByteSlices, Columns
-from shardstream.columns.choosing import Selection, choose
+from shardstream.columns.choosing import Selection, choose, retype
 from shardstream.columns.schema import Column, Schema, parse_column
 from shardstream.errors import DamagedError, DataError
 from shardstream.formats import Block, Description
 from shardstream.formats.caching import SharedCache
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.partitions import partition_buffer
 from shardstream.formats.segments import to_segments
 from shardstream.manifest import Shard
 from shardstream.native.kernels import OFFSET_BITS
@@ -47,7 +48,7 @@ _VERIFIED_BYTES = 2**25  # read at once
 
 
 def describe_files(store: Store, entries: Iterable[Entry]) -> list[Description]:
-    """Cut a listing into shards."""
+    """Cut a listing into shards. The findings of each are the folders that its files lie in."""
     described: list[Description] = []
     remaining = iter(entries)
     while page := list(islice(remaining, PAGE_OBJECTS)):
@@ -72,7 +73,9 @@ def _describe_page(number: int, entries: Sequence[Entry]) -> Description:
         decoded={"path": len(names), "data": int(sizes.sum())},
         index=digest(stored),
     )
-    return Description(shard, {shard.index_path: stored})
+    return Description(
+        shard, {shard.index_path: stored}, {entry.path[: entry.path.rfind("/") + 1] for entry in entries}
+    )
 
 
 class _ListingPage(NamedTuple):
@@ -111,6 +114,8 @@ def select(schema: Schema, columns: Selection) -> Schema:
 
     def unchanged(column: Column, text: str) -> Column | None:
         asked = parse_column(column.name, text)
+        if column.metadata.implied:
+            return retype(column, text)
         fits = asked.dtype in (column.dtype, pa.binary()) and not asked.shape
         return Column(column.name, asked.dtype) if fits else None
 
@@ -158,8 +163,10 @@ class FilesWindow:
         for name, column in self._columns.items():
             if name == "path":  # a file's name need not be UTF-8, and then its path holds surrogates
                 values = [entry.path.encode(errors="surrogatepass") for entry in entries]
-            else:
+            elif name == "data":
                 values = self._reader.store.read_objects(entries)
+            else:  # a partition
+                values = [entry.path for entry in entries]  # type: ignore[misc]
             for row, value in zip((first + rows).tolist(), values, strict=True):
                 column[row] = value
 
@@ -171,6 +178,9 @@ class FilesWindow:
         columns: Columns = {}
         for column in self._reader.schema:
             objects = tuple(self._columns[column.name][rows].tolist())
+            if column.metadata.implied:
+                columns[column.name] = partition_buffer(column, objects, np.arange(len(objects)))
+                continue
             lengths = np.fromiter(map(len, objects), np.int64, len(objects))
             values = ByteSlices(objects, np.stack([np.arange(len(objects)) << OFFSET_BITS, lengths], axis=1))
             columns[column.name] = values if column.is_bytes else values.to_arrow().view(pa.large_string())

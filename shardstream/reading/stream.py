@@ -12,6 +12,7 @@ import numpy as np
 
 from shardstream.columns.choosing import pick
 from shardstream.columns.schema import RESERVED_NAMES, Column, Schema, is_string, list_items
+from shardstream.datasets.classes import warn_of_class_conflicts
 from shardstream.datasets.mix import Mix
 from shardstream.datasets.opening import open_catalog
 from shardstream.errors import DataError, SchemaError, UsageError
@@ -45,7 +46,8 @@ def make_settings(*, shuffle: bool | Shuffle | None, seed: int, drop_last: bool,
 
 
 def layout_of(manifest: Manifest, quota: int) -> SourceLayout:
-    return SourceLayout(manifest.segments, quota, len(manifest.schema) * FORMATS[manifest.format].streamed_column_bytes)
+    stored = sum(not column.metadata.implied for column in manifest.schema)
+    return SourceLayout(manifest.segments, quota, stored * FORMATS[manifest.format].streamed_column_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,7 +94,9 @@ class Stream:
                     f"this Mix would pass over {catalog.data.url} {quota // size} times in one epoch, which is too "
                     "many to plan. Lower its weight, or lower epoch_size and run more epochs."
                 )
-        schemas = _agreed(catalogs, [_select(catalog, request, settings.group_by, mixed) for catalog in catalogs])
+        chosen = [_select(catalog, request, settings.group_by, mixed) for catalog in catalogs]
+        schemas = _agreed(catalogs, _without_odd_partitions(chosen) if columns is None else chosen)
+        warn_of_class_conflicts(catalogs, {column.name for column in schemas[0]})
         decoding = request.bind(schemas[0])
         if with_ids and (taken := [column.name for column in decoding.schema if column.name in RESERVED_NAMES]):
             raise UsageError(f"with_ids would overwrite the dataset's column {taken[0]!r}. Leave it out with columns=.")
@@ -197,6 +201,12 @@ def _check_lengths(stored: Column, read: Column) -> None:
             f"group_by names the column {stored.name!r}, which is {stored.type_text}, and would have other lengths as "
             f"{read.type_text}. Read it in its own shape."
         )
+
+
+def _without_odd_partitions(schemas: list[Schema]) -> list[Schema]:
+    """Leave out the columns that no file stores, unless all sources have them alike."""
+    shared = set.intersection(*({(column.name, column.dtype) for column in schema} for schema in schemas))
+    return [tuple(c for c in schema if not c.metadata.implied or (c.name, c.dtype) in shared) for schema in schemas]
 
 
 def _agreed(catalogs: Sequence[Catalog], schemas: list[Schema]) -> tuple[Schema, ...]:

@@ -12,7 +12,6 @@ from typing import Any
 from shardstream.building.commit import (
     clean_up,
     last_published,
-    made_by_index,
     newest_manifest,
     publish,
     published_generation,
@@ -24,11 +23,12 @@ from shardstream.building.plan import INDEX_KEY, WORK, BuildId, BuildPlan, PlanP
 from shardstream.building.receipts import Receipt, ReceiptStore, new_attempt
 from shardstream.building.resuming import BuildRequest, check_no_foreign_files, check_writable
 from shardstream.building.sizing import MANY_TASKS, MAX_TASKS, MB, cut
-from shardstream.datasets.finding import Source, find_shards, name_source
+from shardstream.datasets.files import list_files
+from shardstream.datasets.finding import Source, find_shards, name_source, warn_of_merged_splits
 from shardstream.errors import BuildError, DamagedError, DataError, UsageError
 from shardstream.formats import Description, WriteOptions, get_format
 from shardstream.formats.catalog import Catalog
-from shardstream.formats.files import SCHEMA, describe_files
+from shardstream.formats.partitions import with_partitions
 from shardstream.formats.traits import FORMATS, LOOSE
 from shardstream.manifest import Manifest, Shard
 from shardstream.storage import Entry, Store, expand, expand_lazily
@@ -86,7 +86,7 @@ class _IndexRun:
     @property
     def built(self) -> bool:
         """Whether shardstream wrote these shards. Their list and schema then stand, and only indexes are made."""
-        return self.base is not None and not made_by_index(self.base)
+        return self.base is not None and not self.base.made_by_index
 
     def check_home(self) -> None:
         home, base = self.home, self.base
@@ -132,8 +132,8 @@ class _IndexRun:
 
     def save_listing(self) -> BuildResult:
         """Publish a listing of loose objects. Listing them is all the work, so there are no tasks."""
-        described = describe_files(*expand_lazily(self.source, self.options))
-        listing = Manifest.of(LOOSE.name, SCHEMA, [description.shard for description in described], root=self.root)
+        _, schema, described = list_files(self.source, self.options)
+        listing = Manifest.of(LOOSE.name, schema, [description.shard for description in described], root=self.root)
         if self.base and self.base.fingerprint == listing.fingerprint and not self.broken:
             return BuildResult.of(self.home, "unchanged", self.base, None)
         self.home.map(lambda description: _store_files(self.home, description), described)
@@ -166,6 +166,7 @@ class _IndexRun:
             entries, format = [Entry(shard.path, shard.bytes) for shard in shards], self.base.format
         else:
             _, entries, format = find_shards(self.source, self.options)
+            warn_of_merged_splits(self.data, [entry.path for entry in entries], self.source)
         if self.text_index:
             get_format(format).check_options(WriteOptions(text_index=True))
         weights = [entry.size + FILE_WEIGHT for entry in entries]
@@ -186,7 +187,8 @@ class _IndexRun:
         def content(base: Manifest | None) -> Manifest:
             if base and self.built:
                 return Manifest.of(format, base.schema, self._with_repaired_indexes(base, shards))
-            return Manifest.of(format, get_format(format).merge(described), shards, root=self.root)
+            schema = with_partitions(get_format(format).merge(described), self.data.url, (s.path for s in shards))
+            return Manifest.of(format, schema, shards, root=self.root)
 
         facts = {"settings": plan.settings, "input": plan.fingerprint, "tasks": len(receipts), "shards": len(shards)}
         records = sum(shard.records for shard in shards)

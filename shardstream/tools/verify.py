@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
 
+from shardstream.building.commit import published_builds
 from shardstream.datasets.finding import Source, find_shards, name_source
 from shardstream.datasets.opening import catalog_of, published_version
-from shardstream.errors import AccessError, DamagedError, DataError, NotFoundError, UsageError
+from shardstream.errors import DamagedError, DataError, NotFoundError, UsageError
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.files import listed_entries
 from shardstream.formats.traits import FORMATS
-from shardstream.manifest import META_DIR, Manifest, Shard, manifest_path, read_manifest
+from shardstream.manifest import META_DIR, Manifest, Shard, listed_versions, manifest_path, read_manifest
 from shardstream.runtime.threads import parallel_map
 from shardstream.storage import Entry, Store, is_junk, unfinished_name
 
-_MANIFEST = re.compile(rf"{META_DIR}/manifest-(\d{{6,9}})\.json")
 _BOOKKEEPING = (f"{META_DIR}/plans/", f"{META_DIR}/work/")
 _REMOTE_WORKERS = 16  # each holds a few tens of megabytes
 _RESTORE = "Restore it from a copy."
@@ -74,7 +73,7 @@ def verify(
     run = partial(_run_checks, report, on_progress or (lambda done, total: None), workers=workers)
     if isinstance(source, (str, os.PathLike)):
         home = Store(source, storage_options)
-        if versions := _listed_versions(home) or range(1, published_version(home) + 1):
+        if versions := listed_versions(home) or range(1, published_version(home) + 1):
             _verify_dataset(report, home, versions, version or versions[-1], run)
             return report
     if version:
@@ -89,15 +88,6 @@ def verify(
     return report
 
 
-def _listed_versions(home: Store) -> list[int]:
-    """The versions that a listing shows. Unlike the probing that readers do, it sees past a missing one."""
-    try:
-        listing = () if home.is_web else home.walk(META_DIR, stem="manifest-", depth=1)
-        return sorted(int(found[1]) for entry in listing if (found := _MANIFEST.fullmatch(entry.path)))
-    except AccessError:
-        return []
-
-
 def _verify_dataset(
     report: VerifyReport, home: Store, present: Sequence[int], version: int, run: Callable[..., None]
 ) -> None:
@@ -105,6 +95,8 @@ def _verify_dataset(
         raise NotFoundError(f"{home.url} has no version {version}. Its newest version is {present[-1]}.")
     chosen: Manifest | None = None
     known: set[str] = set()
+    builds: dict[object, int] = {}  # each with the version that it made
+    newest: set[object] = set()
     for before, number in zip([0, *present], present, strict=False):
         if number > before + 1:
             report.damage.append(f"{home.locate(manifest_path(before + 1))}: the manifest is missing. {_RESTORE}")
@@ -115,6 +107,14 @@ def _verify_dataset(
             report.damage.append(str(error))
         else:
             chosen = manifest if number <= version else chosen  # an earlier version stands in for a damaged one
+            newest = set(published_builds(manifest))
+            builds = dict.fromkeys(newest, number) | builds
+    report.damage += [
+        f"{home.locate(manifest_path(number))}: later versions lack the records that this one added, since it took the "
+        "place of a deleted manifest. Append them again."
+        for build, number in builds.items()
+        if build not in newest
+    ]
     if chosen is None:
         return
     if not report.damage and not home.is_web:

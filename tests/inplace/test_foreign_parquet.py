@@ -146,7 +146,7 @@ def test_files_that_differ_are_joined_without_loss(tmp_path):
     for value in (2**53 + 1, "text"):
         write(tmp_path / "4.parquet", {"x": [value]})
         with pytest.raises(SchemaError, match=r"\d.parquet does not fit.*column 'x'"):
-            open_catalog(tmp_path)
+            read(tmp_path)
 
 
 def test_empty_and_uneven_row_groups(tmp_path):
@@ -214,7 +214,7 @@ def test_repeated_names_and_bad_text_are_named(tmp_path):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table([[1], [2]], names=["a", "a"]), path)
     with pytest.raises(SchemaError, match="two columns named 'a'"):
-        open_catalog(path)
+        read(path)
     write(path, {"a": pa.array([b"\xff"]).view(pa.string())})
     with pytest.raises(SchemaError, match=r"a.parquet, row group 0: column 'a'.*UTF-8"):
         read(path)

@@ -108,7 +108,7 @@ def test_seed_and_epoch_do_not_stand_in_for_each_other():
 
 
 @pytest.mark.parametrize("shuffle", [None, Shuffle(100_000)])
-def test_a_mixture_is_mixed_all_the_way_and_its_parts_change(shuffle):
+def test_a_mixture_is_unreadable_all_the_way_and_its_parts_change(shuffle):
     extents = [extent((5000, 4, 50), quota=2800), extent((500, 2, 50), quota=1200)]
     parts = set()
     for epoch in range(3):

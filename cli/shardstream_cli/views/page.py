@@ -99,7 +99,7 @@ def _sections(report: InspectReport) -> Iterator[_Markup]:
         yield _section("Dry run", [_card(_list(wording.dry_run(run, manifest)))], note=wording.run_text(run))
     yield _columns(report, manifest)
     if report.shard_sizes and not FORMATS[manifest.format].loose and len(manifest.entries) > 1:
-        rows = [(wording.size_bin_text(bin), bin.count) for bin in report.shard_sizes.histogram]
+        rows = wording.size_bins(report.shard_sizes)
         yield _section("Shard sizes", [_card(_ranking(rows))], note="how many shards there are of each size")
     yield from _galleries(report)
     yield _section("Versions", [_card(_list(wording.versions(manifest)))] * bool(manifest.history))

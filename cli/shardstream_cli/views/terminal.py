@@ -107,9 +107,9 @@ def _packed(facts: Sequence[str], room: int) -> list[str]:
 
 def _histogram(sizes: Spread) -> Iterator[str]:
     mark = "█" if (sys.stdout.encoding or "").lower().startswith("utf") else "#"
-    most = max(bin.count for bin in sizes.histogram)
-    bars = [mark * -(-bin.count * _BAR_WIDTH // most) for bin in sizes.histogram]
-    rows = [(wording.size_bin_text(bin), f"{bin.count:,}", bar) for bin, bar in zip(sizes.histogram, bars, strict=True)]
+    bins = wording.size_bins(sizes)
+    most = max(count for _, count in bins)
+    rows = [(label, f"{count:,}", mark * -(-count * _BAR_WIDTH // most)) for label, count in bins]
     return table(rows, ">><")
 
 

@@ -14,7 +14,7 @@ from shardstream.tools.inspection.dryrun import DryRun
 from shardstream.tools.inspection.images import image_format
 from shardstream.tools.inspection.report import InspectReport
 from shardstream.tools.inspection.sampling import Sample
-from shardstream.tools.inspection.statistics import Bin, Spread, Statistics
+from shardstream.tools.inspection.statistics import Spread, Statistics
 from shardstream_cli.common import count_text, size_text
 from shardstream_cli.views.text import clip, number_text, one_line, ranges_text
 
@@ -76,8 +76,16 @@ def _between(low: str, high: str) -> str:
     return low if low == high else f"{low} to {high}"
 
 
-def size_bin_text(bin: Bin) -> str:
-    return _between(size_text(bin.low), size_text(bin.high))
+def size_bins(sizes: Spread) -> list[tuple[str, int]]:
+    """A label and a count for each bin. Neighbours that their labels could not tell apart are joined."""
+    joined: list[tuple[str, str, int]] = []
+    for bin in sizes.histogram:
+        low, high, count = size_text(bin.low), size_text(bin.high), bin.count
+        if joined and joined[-1][1] == low and (low == high or joined[-1][0] == low):
+            low, _, earlier = joined.pop()
+            count += earlier
+        joined.append((low, high, count))
+    return [(_between(low, high), count) for low, high, count in joined]
 
 
 def sample_text(sample: Sample | None, total: int) -> str:
@@ -91,7 +99,10 @@ def sample_text(sample: Sample | None, total: int) -> str:
 
 
 def nulls_text(column: Column, found: Statistics | None, sample: Sample | None) -> str:
-    """The schema knows whether there is any null in the dataset; the sample tells how many."""
+    """The schema knows whether there is any null in the dataset, unless its files do not; the sample tells how many."""
+    unseen = found is None or sample is None or not (found.nulls or sample.whole)
+    if column.is_unreadable or (column.metadata.unsure_nulls and unseen):
+        return "maybe"
     if found is None or sample is None or not (found.nulls or column.nullable):
         return "some" if column.nullable else "none"
     return f"{found.nulls:,}" if sample.whole else f"{found.nulls / sample.records:.1%}"
@@ -133,7 +144,10 @@ def settings_text(settings: Any) -> str:
         if value not in (None, False, "") or (name == "seed" and value == 0):
             sized = name.endswith("_size") and isinstance(value, int)
             shown = "" if value is True else f" {size_text(value) if sized else value}"
-            parts += [] if name.endswith("_code") else [clip(one_line(name.replace("_", " ") + shown), 400)]
+            if name == "depends_on" and isinstance(value, dict):
+                shown = f" {' '.join(value)}"
+            if not name.endswith(("_code", "_inputs")):
+                parts.append(clip(one_line(name.replace("_", " ") + shown), 400))
     return ", ".join(parts)
 
 

@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import wait
 
-from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Task, TaskProgress, attempt, open_job
+from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Started, Task, TaskProgress, attempt, open_job
 from shardstream.errors import BuildError
 from shardstream.workers.messages import Channel
 from shardstream.workers.processes import Worker, listen, stop_workers, usable_cpus
@@ -35,6 +35,7 @@ class InProcess:
 
     def run(self, tasks: Sequence[Task], on_event: Callable[[Task, Event], None]) -> None:
         for task in tasks:
+            on_event(task, Started())
             on_event(task, attempt(self._job, task, partial(on_event, task)))
 
     def close(self) -> None:
@@ -54,7 +55,8 @@ class Processes:
         usual = sum(task.weight for task in tasks) / len(tasks)
         waiting = deque(sorted(tasks, key=lambda task: -task.weight if task.weight > 2 * usual else 0))
         deaths: Counter[str] = Counter()
-        while busy := self._hand_out(waiting):
+        places: dict[str, str] = {}
+        while busy := self._hand_out(waiting, on_event):
             wait([worker.channel.socket for worker in busy], timeout=1)
             for worker, task in busy.items():
                 # A child of the transform's can hold the socket open after the worker is gone.
@@ -66,17 +68,19 @@ class Processes:
                     continue
                 if not isinstance(event, TaskProgress):
                     self._workers[worker] = None
+                elif event.place:
+                    places[task.name] = event.place
                 if event is None:
                     del self._workers[worker]
                     stop_workers([worker], STOP_SECONDS)
                     deaths[task.name] += 1
                     if deaths[task.name] < MAX_ATTEMPTS:
-                        waiting.appendleft(task)
+                        waiting.appendleft(task._replace(traced=True))
                         continue
-                    event = self._died(task, worker.process.exitcode)
+                    event = self._died(task, worker.process.exitcode, places.get(task.name))
                 on_event(task, event)
 
-    def _hand_out(self, waiting: deque[Task]) -> dict[Worker, Task]:
+    def _hand_out(self, waiting: deque[Task], on_event: Callable[[Task, Event], None]) -> dict[Worker, Task]:
         idle = [worker for worker, task in self._workers.items() if task is None]
         new: list[Worker] = []
         while len(idle) + len(new) < len(waiting) and len(self._workers) < self._count:
@@ -85,8 +89,9 @@ class Processes:
         for worker in (idle + new)[: len(waiting)]:
             if worker in new:
                 worker.send(self._shipment)
-            self._workers[worker] = waiting.popleft()
-            worker.send(self._workers[worker])
+            self._workers[worker] = task = waiting.popleft()
+            worker.send(task)
+            on_event(task, Started())
         return {worker: task for worker, task in self._workers.items() if task is not None}
 
     def _start(self) -> Worker:
@@ -97,12 +102,16 @@ class Processes:
             warnings.simplefilter("ignore", DeprecationWarning)  # about Arrow's threads, which are made to be forked
             return Worker.from_context(multiprocessing.get_context("fork"), _serve_forked, name="shardstream-build")
 
-    def _died(self, task: Task, code: int | None) -> BuildError:
+    def _died(self, task: Task, code: int | None, place: str | None) -> BuildError:
+        at = f" at {place}" if place else ""
         if code is None or code == -signal.SIGKILL:
-            cause = "was killed, which usually means that memory ran out. Use fewer --workers or a larger machine"
+            cause = (
+                f"was killed{at}, which usually means that memory ran out. Check that the transform does not keep its "
+                "inputs or results, or use fewer --workers or a larger machine"
+            )
         else:
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            cause = f"crashed ({how}). Check the transform on that input"
+            cause = f"crashed ({how}){at}. Check the transform on that input"
         return BuildError(
             f"task {task.name} ({self._job.describe(task)}) was tried {MAX_ATTEMPTS} times, and its worker {cause}, "
             "then run the same command again."

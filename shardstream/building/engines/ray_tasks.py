@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any
 
-from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Outcome, Task, attempt, open_job
+from shardstream.building.jobs import MAX_ATTEMPTS, Event, Job, Outcome, Started, Task, attempt, open_job
 from shardstream.errors import BuildError, SchemaError, ShardstreamError, UsageError
 from shardstream.workers.ray.cluster import connect
 from shardstream.workers.shipping import Shipment
@@ -54,7 +54,7 @@ class RayTasks:
         failures: Counter[tuple[str, bool]] = Counter()
         paces: deque[float] = deque(maxlen=1000)  # seconds for each byte of weight
         while unfinished:
-            self._submit(waiting, paces)
+            self._submit(waiting, paces, on_event)
             ready, _ = self._ray.wait(list(self._running), timeout=0.5)
             for reference in ready:
                 task, _ = self._running.pop(reference)
@@ -84,11 +84,12 @@ class RayTasks:
                 "every node has shardstream and enough memory, then run the same command again."
             ), None
 
-    def _submit(self, waiting: deque[Task], paces: Sequence[float]) -> None:
+    def _submit(self, waiting: deque[Task], paces: Sequence[float], on_event: Callable[[Task, Event], None]) -> None:
         now, cpus = time.monotonic(), self._count_cpus()
         # Twice the CPUs keeps every worker fed, and shows the autoscaler that there is more to do.
         while waiting and len(self._running) < (self._limit or 2 * cpus + 1):
-            self._start(waiting.popleft())
+            self._start(task := waiting.popleft())
+            on_event(task, Started())
         idle = min(self._limit or cpus, cpus) - len(self._running)
         if waiting or idle <= 0 or not paces:
             return

@@ -44,8 +44,9 @@ class RecordError(SchemaError):
 class Converter:
     """Converts the records of one task or writer, widening its schema as it goes. A failed call changes nothing."""
 
-    def __init__(self, declared: Schema | None, *, raw_arrays: bool) -> None:
-        self._raw_arrays = raw_arrays
+    def __init__(self, declared: Schema | None, *, raw_arrays: bool, implied: Iterable[str] = ()) -> None:
+        """A complete declared schema may leave out the `implied` columns, which no input file stores."""
+        self._raw_arrays, self._implied = raw_arrays, frozenset(implied)
         self._closed = bool(declared) and OTHERS not in (declared or ())
         self._declared = {column.name: self._with_encoding(column) for column in declared or () if column != OTHERS}
         self._seen = TypeSummary()
@@ -140,7 +141,7 @@ class Converter:
 
     def _check_names(self, names: Mapping[Any, Any]) -> None:
         known = {column.name for column in self.schema}
-        fresh = [name for name in names if name not in known]
+        fresh = [name for name in names if name not in known and not (self._closed and name in self._implied)]
         if not names and not known and not self._declared:
             raise ConversionError(
                 "the record has no columns. Give it one, or return None from the transform to drop it."
@@ -167,7 +168,7 @@ def _arrow_columns(batch: pa.RecordBatch) -> _Columns:
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
         raise ConversionError(f"two columns are named {twice!r}. Rename one in a batch transform.")
-    return {name: partial(plain, array) for name, array in zip(names, batch.columns, strict=True)}
+    return {field.name: partial(plain, array, field) for field, array in zip(batch.schema, batch.columns, strict=True)}
 
 
 def _summarise(schema: Schema, arrays: Mapping[str, pa.Array]) -> TypeSummary:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,19 +11,26 @@ import pyarrow.compute as pc
 from shardstream.columns.arrays import list_lengths
 from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError
-from shardstream.columns.schema import Column, is_list, plain_type
+from shardstream.columns.extensions import lost_meaning, needs_resolving, resolved, unknown_extension
+from shardstream.columns.schema import Column, dtype_text, is_list, plain_type
 
 EXACT_IN_FLOAT = 2**53
 
 types = pa.types
 
 
-def plain(array: pa.Array) -> pa.Array:
-    """The same values as `plain_type`, which writers take. An array of that type is returned as it is."""
+def plain(array: pa.Array, field: pa.Field | None = None) -> pa.Array:
+    """The same values as `plain_type`, which writers take. An array of that type is returned as it is.
+
+    `field` may name an extension type that the array's own type does not show.
+    """
+    field = pa.field("", array.type) if field is None else field
+    if needs_resolving(field):
+        array = resolved(array, field)
+    elif extension := unknown_extension(field):
+        warnings.warn(lost_meaning(field.name, extension, dtype_text(plain_type(array.type))), stacklevel=2)
     dtype, target = array.type, plain_type(array.type)
     if isinstance(dtype, pa.FixedShapeTensorType):
-        if dtype.permutation and dtype.permutation != sorted(dtype.permutation):
-            raise ConversionError("is a tensor with permuted axes. Make it C-contiguous in a batch transform.")
         target = Column("", target.value_type, tuple(dtype.shape)).arrow
     _check_storable(target)
     return cast(array, target)

@@ -10,10 +10,13 @@ import io
 import re
 import tarfile
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES, OnError, SourceBatch
 from shardstream.building.sources.pieces import TO_END, Cutter, Piece, Planning
+from shardstream.building.sources.samples import Samples, grouping_notes
 from shardstream.building.sources.streams import InputStream, StreamReader, cut_streams
 from shardstream.errors import DamagedError, DataError
 from shardstream.storage import Entry, is_junk
@@ -21,6 +24,8 @@ from shardstream.storage import Entry, is_junk
 KEY = "key"
 
 _MAX_HEADER_BYTES = 2**20  # long names and extended attributes
+_MAX_REMEMBERED = 2**19  # samples, whose files must not come again
+_EXAMINED_MEMBERS, _EXAMINED_BYTES = 50_000, 2**28  # of the first and the last file, for signs of a wrong grouping
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
 _BLOCK = tarfile.BLOCKSIZE
 _EXTENSIONS = (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE)
@@ -85,10 +90,49 @@ def _members(stream: InputStream, start: int, stop: int) -> Iterator[tuple[int, 
         stream.seek(end)
 
 
+def _together(stream: InputStream, start: int, stop: int) -> Iterator[tuple[int, str, str, tarfile.TarInfo]]:
+    """`_members`, but it raises where a sample's files lie apart. A name that comes again whole is another sample."""
+    seen: dict[str, frozenset[str]] = {}
+    shared: dict[frozenset[str], frozenset[str]] = {}
+    last, suffixes = "", set[str]()
+
+    def close_sample() -> None:
+        if (earlier := seen.get(last)) and earlier.isdisjoint(suffixes):
+            raise DataError(
+                f"{stream.name}: {last}.{min(earlier)} and {last}.{min(suffixes)} are not neighbours, so they would "
+                "become separate records. Pack the files in the order of their names, with `tar --sort=name`."
+            )
+        if suffixes and len(seen) < _MAX_REMEMBERED:
+            seen[last] = shared.setdefault(own := frozenset(suffixes), own)
+
+    for offset, key, suffix, member in _members(stream, start, stop):
+        if suffix and key != last:
+            close_sample()
+            last, suffixes = key, set()
+        suffixes |= {suffix} - {""}
+        yield offset, key, suffix, member
+    close_sample()
+
+
+def _first_samples(planning: Planning, entry: Entry) -> Samples:
+    samples: Samples = {}
+    with suppress(DataError):  # reading reports it, where it can be skipped
+        stream = InputStream(planning.store, entry)
+        for offset, key, suffix, _ in islice(_members(stream, 0, TO_END), _EXAMINED_MEMBERS):
+            if offset > _EXAMINED_BYTES:
+                break
+            if suffix:
+                samples.setdefault(key, set()).add(suffix)
+    return samples
+
+
 def plan(planning: Planning) -> list[Piece]:
+    ends = list(dict.fromkeys([planning.entries[0], planning.entries[-1]]))
+    planning.notes += grouping_notes(planning.store.map(lambda entry: _first_samples(planning, entry), ends))
+
     def cut(stream: InputStream, cutter: Cutter) -> list[Piece]:
         last = None
-        for offset, key, suffix, _ in _members(stream, 0, TO_END):
+        for offset, key, suffix, _ in _together(stream, 0, TO_END):
             if suffix and key != last:
                 cutter.add(offset)
                 last = key
@@ -127,7 +171,7 @@ def _samples(stream: InputStream, piece: Piece) -> Iterator[tuple[dict[str, Any]
     """Each record of a piece, with what is wrong with it, or "" if nothing is."""
     record: dict[str, Any] = {}
     fault, size = "", 0
-    for offset, key, suffix, member in _members(stream, piece.start, piece.stop):
+    for offset, key, suffix, member in _together(stream, piece.start, piece.stop):
         if not suffix:  # such as LICENSE, which WebDataset leaves out too
             continue
         if record and key != record[KEY]:

@@ -51,12 +51,21 @@ class SourceBatch:
         if isinstance(self._data, list):
             return self._data
         names = self._data.schema.names
-        columns = [self._values(name, array) for name, array in zip(names, self._data.columns, strict=True)]
+        columns = [self._values(*pair) for pair in zip(self._data.schema, self._data.columns, strict=True)]
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
-    def _values(self, name: str, array: pa.Array) -> Any:
+    def add_constant(self, name: str, value: pa.Scalar, item: Any) -> None:
+        """Give a column to the records that lack it. `item` is `value` as a record holds it."""
+        if isinstance(self._data, list):
+            for record in self._data:
+                record.setdefault(name, item)
+        elif name not in self._data.schema.names:
+            self._data = self._data.append_column(name, pa.repeat(value, len(self._data)))
+
+    def _values(self, field: pa.Field, array: pa.Array) -> Any:
+        name = field.name
         try:
-            array = plain(array)
+            array = plain(array, field)
             return record_values(array, self._schema.get(name) or infer_column(name, array))
         except (ConversionError, UnicodeDecodeError) as error:
             raise SchemaError(f"{self.place(0)} or after: column {name!r} cannot be read: {error}") from error

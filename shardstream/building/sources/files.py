@@ -9,7 +9,8 @@ from typing import Any
 
 from shardstream.building.sources.base import BATCH_BYTES, MAX_RECORD_BYTES, OnError, SourceBatch, SourceReader
 from shardstream.building.sources.pieces import Piece, Planning, describe_change
-from shardstream.errors import AccessError, DataError, NotFoundError, UsageError
+from shardstream.datasets.splits import split_of
+from shardstream.errors import AccessError, DataError, NotFoundError
 from shardstream.formats import refuse_lfs_pointer
 from shardstream.runtime.threads import Scope, ThreadPool
 
@@ -31,18 +32,25 @@ def plan(planning: Planning) -> list[Piece]:
             first = next(entry.path for entry in planning.entries if "/" not in entry.path)
             planning.notes.append(f"Left out {loose} file(s) that lie in no class folder, such as {first}.")
         planning.facts["classes"] = _classes(planning, {entry.path.partition("/")[0] for entry in entries})
+        _note_split_classes(planning)
     return [Piece.of(entry, 0, entry.size, entry.size + _FILE_WEIGHT) for entry in entries]
+
+
+def _note_split_classes(planning: Planning) -> None:
+    """A lone `train` may be a class beside `bus`, but not where all classes are splits or another is one too."""
+    classes = planning.facts["classes"]
+    splits = [name for name in classes if split_of(f"{name}/")]
+    if len(splits) >= min(2, len(classes)):
+        planning.notes.append(
+            f"The classes {', '.join(splits)} look like splits. If they are, build each on its own, as from "
+            f"{planning.store.locate(splits[0])}."
+        )
 
 
 def _classes(planning: Planning, found: set[str]) -> list[str]:
     if planning.options.classes is None:
         return sorted(found)
-    named = [name.strip() for name in planning.options.classes.split(",")]
-    if len(set(named)) < len(named):
-        raise UsageError("--classes names a class twice. Name each once.")
-    if missing := sorted(found - set(named)):
-        raise UsageError(f"{planning.store.url} has the class folder {missing[0]!r}. Add it to --classes.")
-    return named
+    return planning.options.numbered_classes(found, planning.store.url)
 
 
 class FolderReader(SourceReader):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from shardstream.building.sources.arrow import FILE_MAGIC
 from shardstream.building.sources.options import SourceOptions
 from shardstream.building.sources.streams import InputStream
 from shardstream.datasets.classifying import (
@@ -24,10 +25,10 @@ from shardstream.storage import Entry, Store
 _FAMILIES = {"tsv": "csv", "json": "jsonl", "tfrecord-bytes": "tfrecord"}  # kinds that can be read together
 # Sidecars that outnumber or outweigh the shards by more than this may be the data, as images beside their labels are.
 _EXTRA_SIDECARS, _EXTRA_SIDECAR_BYTES = 8, 4096
+_SAVED_WITH_ARROW = ("state.json", "dataset_info.json", "dataset_dict.json")  # by Hugging Face's `save_to_disk`
 _UNSUPPORTED = {
     "xlsx xlsm xls ods numbers": "a spreadsheet. Save the sheet as CSV UTF-8, and build from that",
     "zip 7z rar": "an archive. Unpack it, and build from the folder",
-    "arrow feather": "an Arrow file. Save it as Parquet, or pass the table to shardstream.build",
 }
 
 
@@ -36,13 +37,15 @@ def _family(kind: str) -> str:
 
 
 def _content_kind(store: Store, entry: Entry) -> str | None:
-    """The kind that a file's first bytes show: a shard format, tar, or TFRecord in any compression."""
+    """The kind that a file's first bytes show: a shard format, Arrow, tar, or TFRecord in any compression."""
     try:
         if (kind := kind_among_shards(store, entry)) in SHARD_FORMATS:
             return kind
         head = InputStream(store, entry).head
     except DataError:
         return None
+    if head.startswith(FILE_MAGIC):
+        return "arrow"
     if head[257:262] == b"ustar":
         return "webdataset"
     inflated = entry._replace(size=2**62)
@@ -70,6 +73,8 @@ def choose(store: Store, entries: Sequence[Entry], options: SourceOptions) -> tu
         raise UsageError(f"--label-from-folder labels whole files, so it cannot go with --input-format {stated}.")
     if stated == "files" or options.label_from_folder:
         return "files", entries, []
+    if any(kind_by_name(entry.path) == "arrow" for entry in entries):
+        entries = [entry for entry in entries if entry.path.rpartition("/")[2] not in _SAVED_WITH_ARROW]
     kinds = ["files" if (kind := kind_by_name(entry.path)) == UNKNOWN else kind for entry in entries]
     if stated:
         wanted = {kind for kind in kinds if _family(kind) == _family(stated)} or set(kinds) - {SIDECAR} or {SIDECAR}

@@ -56,8 +56,11 @@ def _note_unseen_keys(planning: Planning) -> None:
         head = InputStream(planning.store, entry, text=True, encoding=planning.options.encoding).head
     except DataError:
         return  # reading reports it, where it can be skipped
+    folders = [column["name"] for column in planning.facts.get("partitions", ())]
     for name in planning.facts["typed"]:
-        if not any(json.dumps(name, ensure_ascii=escaped).encode() in head for escaped in (False, True)):
+        if name not in folders and not any(
+            json.dumps(name, ensure_ascii=escaped).encode() in head for escaped in (False, True)
+        ):
             planning.notes.append(f"--column-types names {name!r}, which the start of {entry.path} lacks. Check it.")
 
 

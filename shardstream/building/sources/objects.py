@@ -9,10 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardstream.building.frames import frame_table, is_frame
 from shardstream.building.inference import Converter
-from shardstream.building.records import RecordBuffer, frame_table, is_frame
+from shardstream.building.records import RecordBuffer
 from shardstream.building.sources.base import BATCH_BYTES, BATCH_ROWS, OnError, SourceBatch
 from shardstream.building.sources.pieces import Piece, even_pieces, merged
+from shardstream.columns.annotations import class_labels, range_indexes, with_range_indexes
+from shardstream.datasets.classes import LABEL
 from shardstream.errors import DataError, SchemaError, TransformError, UsageError
 from shardstream.storage import Entry
 from shardstream.storage.documents import digest
@@ -50,13 +53,21 @@ def _load(code: str | None, dataset: Any) -> Any:
             dataset = function()
         except (Exception, SystemExit) as error:
             raise TransformError(f"{code} failed: {usercode.describe_failure(error)}") from error
+    return as_dataset(dataset, name)
+
+
+def as_dataset(dataset: Any, name: str = _UNNAMED) -> Any:
     if isinstance(dataset, pa.RecordBatch):
         return pa.Table.from_batches([dataset])
     if is_frame(dataset):
         try:
             return frame_table(dataset)
+        except SchemaError:
+            raise
         except (pa.ArrowException, ValueError, OverflowError) as error:
             raise SchemaError(f"{name} has no Arrow form ({error}). Give each column one type.") from error
+    if hasattr(type(dataset), "collect_schema"):
+        raise UsageError(f"{name} is a {type(dataset).__name__}, which holds no rows yet. Pass its collect().")
     indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
     if not indexed or isinstance(dataset, (Mapping, str, bytes)):
         raise UsageError(
@@ -97,11 +108,16 @@ def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], lis
                 continue
         weight = count * sum(weights) // max(len(weights), 1)
     weight = max(weight, count)
+    facts: dict[str, Any]
     if code:
         path = usercode.locate(source)
         facts, stamp = {"kind": "code", "code": source}, digest(path.read_bytes()) if path else ""
     else:
         facts, stamp = {"kind": "object"}, _content_stamp(dataset)
+    if isinstance(dataset, pa.Table):
+        indexes = [name for name in range_indexes(dataset.schema.metadata, count) if name not in dataset.schema.names]
+        facts |= {"implied": indexes} if indexes else {}
+        facts |= {"classes": list(names)} if (names := class_labels(dataset.schema.metadata).get(LABEL)) else {}
     entry = Entry(type(dataset).__name__, count, stamp)
     return facts, even_pieces(entry, count, weight, max(1, sizing(weight)))
 
@@ -138,7 +154,7 @@ class ObjectReader:
 
     def __init__(self, spec: Mapping[str, Any], held: Any) -> None:
         self._code, self._held = spec.get("code"), held
-        self._name = self._code or _UNNAMED
+        self._name, self._has_index = self._code or _UNNAMED, bool(spec.get("implied"))
 
     @cached_property
     def _dataset(self) -> Any:
@@ -163,6 +179,8 @@ class ObjectReader:
     def _table(self, piece: Piece) -> Iterator[SourceBatch]:
         start, rows = piece.start, piece.stop - piece.start
         for batch in self._dataset.slice(start, rows).to_batches(max(1, BATCH_BYTES * rows // piece.weight)):
+            if self._has_index:
+                batch = with_range_indexes(batch, start, piece.size).replace_schema_metadata()
             if len(batch):
                 yield self._batch(batch, range(start, start + len(batch)), piece)
                 start += len(batch)

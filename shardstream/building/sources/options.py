@@ -3,15 +3,36 @@
 from __future__ import annotations
 
 import codecs
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 from shardstream.errors import UsageError
 
-INPUT_FORMATS = ("files", "parquet", "csv", "tsv", "jsonl", "json", "text", "tfrecord", "tfrecord-bytes", "webdataset")
+INPUT_FORMATS = (
+    "files",
+    "parquet",
+    "csv",
+    "tsv",
+    "jsonl",
+    "json",
+    "text",
+    "tfrecord",
+    "tfrecord-bytes",
+    "webdataset",
+    "arrow",
+)
 MAX_SKIPPED_ROWS = 10_000
 
-_FORMAT_ALIASES = {"ndjson": "jsonl", "txt": "text", "lines": "text", "tar": "webdataset", "wds": "webdataset"}
+_FORMAT_ALIASES = {
+    "ndjson": "jsonl",
+    "txt": "text",
+    "lines": "text",
+    "tar": "webdataset",
+    "wds": "webdataset",
+    "feather": "arrow",
+    "ipc": "arrow",
+}
 _TEXT_OPTIONS = "input_format classes column_types records_at encoding delimiter quote null_values".split()  # noqa: SIM905
 _DELIMITERS = {"tab": "\t", "\\t": "\t", "space": " ", "comma": ",", "semicolon": ";", "pipe": "|"}
 
@@ -26,7 +47,7 @@ class SourceOptions:
 
     input_format: str | None = _option(f"What the input files are: {', '.join(INPUT_FORMATS)}. Detected if not given.")
     label_from_folder: bool = _option("Add `label` and `class` from the sub-folder that each file lies in.", False)
-    classes: str | None = _option("The class folders in label order, as in cat,dog. Default: those found, sorted.")
+    classes: str | None = _option("The classes in label order, as in cat,dog. Default: the folders found, sorted.")
     column_types: str | None = _option("Types for columns of a CSV or JSON input, as in zip:string,price:float32.")
     records_at: str | None = _option("The key of a JSON object's list of records, as in data or a.b; `.` for itself.")
     encoding: str | None = _option("The text encoding, such as windows-1252. Default: UTF-8, or what a BOM says.")
@@ -61,9 +82,16 @@ class SourceOptions:
             object.__setattr__(self, "input_format", _FORMAT_ALIASES.get(name, name))
             if self.input_format not in INPUT_FORMATS:
                 raise UsageError(f"--input-format {name!r} is unknown. Choose from: {', '.join(INPUT_FORMATS)}.")
-        if self.classes is not None and not self.label_from_folder:
-            raise UsageError("--classes names the folders for --label-from-folder. Pass both, or neither.")
         self._check_text_options()
+
+    def numbered_classes(self, found: Iterable[str], place: str) -> list[str]:
+        """The classes in label order: those of --classes, which must include all that were `found` at `place`."""
+        named = [name.strip() for name in (self.classes or "").split(",")]
+        if len(set(named)) < len(named):
+            raise UsageError("--classes names a class twice. Name each once.")
+        if missing := sorted(set(found) - set(named)):
+            raise UsageError(f"{place} has the class {missing[0]!r}. Add it to --classes.")
+        return named
 
     def _check_text_options(self) -> None:
         if self.delimiter is not None:

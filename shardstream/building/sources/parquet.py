@@ -10,10 +10,11 @@ import numpy as np
 
 from shardstream.building.sources.base import OnError, SourceBatch, SourceReader, record_places, report_file
 from shardstream.building.sources.pieces import TO_END, Piece, Planning
+from shardstream.columns.schema import MIXED, Column, Schema
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.caching import SharedCache
-from shardstream.formats.parquet import describe, iter_arrow, merge
+from shardstream.formats.parquet import describe, iter_arrow, merge, select
 from shardstream.formats.parquet.footer import Footer
 from shardstream.formats.parquet.reading import footer_cache
 from shardstream.manifest import Shard
@@ -31,13 +32,14 @@ def plan(planning: Planning) -> list[Piece]:
 
     examined = planning.store.map(examine, planning.entries)
     described = [found for found in examined if isinstance(found, Description)]
-    if failures := [found for found in examined if isinstance(found, DataError)]:
-        if not described:
-            raise failures[0]
-        planning.notes.append(
-            f"{len(failures)} file(s) cannot be read, and need --max-errors. The first: {failures[0]}"
-        )
-    planning.facts["columns"] = [column.to_json() for column in merge(described)]
+    planning.note_failures([found for found in examined if isinstance(found, DataError)], all_failed=not described)
+    schema = merge(described)
+    own_types = [column for column in schema if planning.transformed and column.encoding.startswith(MIXED)]
+    readable = planning.readable(tuple(column for column in schema if column not in own_types))
+    select(
+        readable, [column.name for column in readable if column.is_unreadable or not planning.transformed]
+    )  # raises or warns
+    planning.take_columns([column for column in schema if column in own_types or column in readable])
     steps = planning.steps(sum(shard_weight(found.shard) for found in described))
     pieces = []
     for entry, found in zip(planning.entries, examined, strict=True):
@@ -82,20 +84,29 @@ class ParquetFileReader(SourceReader):
         return footer_cache()
 
     @cached_property
-    def _shards(self) -> SharedCache[Shard]:
+    def _described(self) -> SharedCache[Description]:
         return SharedCache(_KEPT_SHARDS, lambda _: 1)
+
+    def _schema_of(self, found: Description) -> Schema:
+        """Where the files disagree on a column, the transform gets each file's own type."""
+        if not any(column.is_unreadable for column in self.schema):
+            return self.schema
+        own = {stored["name"]: Column.from_json(stored) for stored in found.findings["columns"]}
+        columns = (own.get(column.name, column) if column.is_unreadable else column for column in self.schema)
+        return tuple(column for column in columns if not column.is_unreadable)
 
     def read_piece(self, piece: Piece, on_error: OnError) -> Iterator[SourceBatch]:
         name, start = self.store.locate(piece.path), piece.start
         try:
-            shard = self._shards.get(piece.entry, lambda: describe(self.store, piece.entry, thorough=False).shard)
+            found = self._described.get(piece.entry, lambda: describe(self.store, piece.entry, thorough=False))
         except DataError as error:
             if piece.stop != TO_END:
                 raise
             return report_file(name, error, on_error)
+        shard, schema = found.shard, self._schema_of(found)
         stop = shard.records if piece.stop == TO_END else piece.stop
-        for batch in iter_arrow(self.store, shard, self.schema, start, stop, self._footers):
+        for batch in iter_arrow(self.store, shard, schema, start, stop, self._footers):
             if len(batch):
                 weight = piece.weight * len(batch) // (stop - piece.start)
-                yield SourceBatch(batch, record_places(name, start), weight, self.schema)
+                yield SourceBatch(batch, record_places(name, start), weight, schema)
                 start += len(batch)

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardstream.building.sources.options import SourceOptions
-from shardstream.columns.schema import Column
+from shardstream.columns.schema import Column, Schema
+from shardstream.datasets.classes import LABEL
 from shardstream.errors import DataError
 from shardstream.storage import Entry, Store
 
@@ -62,6 +63,35 @@ class Planning:
     facts: dict[str, Any] = field(default_factory=dict)  # JSON for the kind's reader; it is stored in the spec
     notes: list[str] = field(default_factory=list)
     transformed: bool = False  # the records go to a transform, not straight into shards
+    closed: bool = False  # `declared` names all the columns that are wanted
+
+    def note_failures(self, failures: Sequence[DataError], *, all_failed: bool) -> None:
+        """Files that planning cannot read become one bad input each, unless there are no others."""
+        if failures and all_failed:
+            raise failures[0]
+        if failures:
+            self.notes.append(
+                f"{len(failures)} file(s) cannot be read, and need --max-errors. The first: {failures[0]}"
+            )
+
+    def take_columns(self, columns: Sequence[Column]) -> None:
+        """Store the columns that the files have for the reader, and what the build should know of them."""
+        self.facts["columns"] = [replace(c, metadata=c.metadata._replace(classes=())).to_json() for c in columns]
+        self.facts["implied"] = [column.name for column in columns if column.metadata.implied]
+        if classes := next((column.metadata.classes for column in columns if column.name == LABEL), None):
+            self.facts["classes"] = list(classes)
+
+    def readable(self, schema: Schema) -> Schema:
+        """`schema` without the columns that cannot be read and that the build can do without."""
+        spare = [
+            c for c in schema if c.is_unreadable and (self.transformed or (self.closed and c.name not in self.declared))
+        ]
+        if spare and self.transformed:
+            cause = spare[0].encoding.partition(":")[2]
+            self.notes.append(
+                f"The transform does not get the column {spare[0].name!r}, which cannot be read: {cause}."
+            )
+        return tuple(column for column in schema if column not in spare)
 
     def steps(self, total: int) -> tuple[int, int]:
         return piece_steps(self.sizing, total)
@@ -116,6 +146,20 @@ def merged(pieces: Sequence[Piece], weight: float = math.inf) -> Iterator[Piece]
         held = piece
     if held:
         yield held
+
+
+def describe_pieces(pieces: Sequence[Piece], unit: str) -> str:
+    """A task's input in words. `unit` is what `start` and `stop` count."""
+    first, *others = joined = list(merged(pieces))
+    names = [*dict.fromkeys(piece.path for piece in joined)]
+    whole = first.stop == TO_END or (unit == "bytes" and first.stop == first.size)
+    if not others:
+        end = "the end" if first.stop == TO_END else f"{first.stop:,}"
+        return first.path if whole and not first.start else f"{first.path}, {unit} {first.start:,} to {end}"
+    if len(names) == 1:
+        return f"{len(joined):,} parts of {first.path}"
+    lead = f"{first.path} from {unit[:-1]} {first.start:,}," if first.start else first.path
+    return f"{lead} and {len(names) - 1} more, up to {names[-1]}"
 
 
 def even_pieces(entry: Entry, length: int, weight: int, step: int) -> list[Piece]:

@@ -10,16 +10,24 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from shardstream.building.inference import OTHERS, parse_schema
-from shardstream.building.sources import archives, datasets, files, kinds, lines, objects, parquet, tfrecords
+from shardstream.building.sources import archives, arrow, datasets, files, kinds, lines, objects, parquet, tfrecords
 from shardstream.building.sources.base import SourceReader
 from shardstream.building.sources.options import SourceOptions, flag_name
+from shardstream.building.sources.partitions import PartitionedReader, partition_columns
 from shardstream.building.sources.pieces import Piece, Planning
 from shardstream.building.sources.tables import source as tables
 from shardstream.columns.schema import Schema
-from shardstream.datasets.finding import name_source, refuse_stale_shards
+from shardstream.datasets.finding import (
+    name_source,
+    refuse_unpublished,
+    unnamed,
+    warn_of_merged_splits,
+    warn_of_repeats,
+)
+from shardstream.datasets.tables import refuse_tables
 from shardstream.errors import DataError, UsageError
 from shardstream.formats.traits import SHARD_FORMATS
-from shardstream.storage import Store, expand
+from shardstream.storage import Entry, Store, expand
 from shardstream.workers import usercode
 
 SPEC_VERSION = 1
@@ -39,10 +47,13 @@ _KINDS: dict[str, tuple[Any, Any, tuple[str, ...]]] = {
     "parquet": (parquet.plan, parquet.ParquetFileReader, ()),
     "tfrecord": (tfrecords.plan, tfrecords.TFRecordFileReader, ()),
     "tfrecord-bytes": (tfrecords.plan, tfrecords.TFRecordFileReader, ()),
-    "dataset": (None, datasets.DatasetReader, ()),
+    "arrow": (arrow.plan, arrow.ArrowReader, ()),
+    "dataset": (None, datasets.DatasetReader, ("classes",)),
+    "datasets": (None, datasets.MergingReader, ("classes",)),
     "code": (None, objects.ObjectReader, ()),
     "object": (None, objects.ObjectReader, ()),
 }
+_CUT_BY_RECORD = ("parquet", "arrow", "dataset", "datasets", "code", "object")
 
 
 @dataclass(frozen=True)
@@ -76,26 +87,52 @@ def plan_source(
         return _make_plan(facts, options, pieces)
     typed = parse_schema(options.column_types) if options.column_types else ()
     types = {column.name: column for column in (*(declared or ()), *typed) if column != OTHERS}
-    if catalog := datasets.published(source, options, storage_options):
+    wanted: dict[str, Any] = {
+        "declared": types,
+        "transformed": transformed,
+        "closed": bool(declared) and OTHERS not in (declared or ()),
+    }
+    if catalogs := datasets.published(source, options, storage_options):
         _check_options("dataset", options)
-        facts, pieces = datasets.plan(catalog, sizing)
-        return _make_plan(facts, options, pieces, schema=catalog.manifest.schema)
+        planning = Planning(catalogs[0].home, (), options, sizing, **wanted)
+        pieces, schema = datasets.plan(catalogs, planning)
+        return _make_plan(planning.facts, options, pieces, planning.notes, schema)
     store, listed = expand(source, storage_options)
     if not listed:
         raise DataError(f"{name_source(source)} holds no files. Check the path; hidden files are left out.")
+    if options.input_format != "files" and not options.label_from_folder:
+        refuse_tables(store, unnamed(store, listed, source), name_source(source))
     kind, entries, notes = kinds.choose(store, listed, options)
     _check_options(kind, options)
-    if kind in SHARD_FORMATS:
-        refuse_stale_shards(store, listed, entries, source)
+    _check_listing(store, entries, source, kind, options)
     facts = {"kind": kind, "root": store.url, "typed": [column.name for column in typed if column != OTHERS]}
-    planning = Planning(store, entries, options, sizing, types, facts, notes, transformed)
+    planning = Planning(store, entries, options, sizing, facts=facts, notes=notes, **wanted)
+    if folders := partition_columns(planning):
+        facts["partitions"] = [column.to_json() for column in folders]
     pieces = _KINDS[kind][0](planning)
     if not pieces or (kind != "files" and not any(entry.size for entry in entries)):
         raise DataError(f"{name_source(source)} holds no records. Check that it was exported or downloaded whole.")
+    stored = {column["name"] for column in facts.get("columns", ())}
+    if implied := [*facts.pop("implied", ()), *(column.name for column in folders if column.name not in stored)]:
+        facts["implied"] = implied
     return _make_plan(facts, options, pieces, notes)
 
 
+def _check_listing(store: Store, entries: Sequence[Entry], source: Any, kind: str, options: SourceOptions) -> None:
+    if kind in SHARD_FORMATS:
+        refuse_unpublished(store, entries, source)
+    warn_of_repeats(store, entries)
+    if not options.label_from_folder:  # which has its own words for that
+        paths = {entry.path[: entry.path.rfind("/") + 1] if kind == "files" else entry.path for entry in entries}
+        warn_of_merged_splits(store, paths, source)
+
+
 def _check_options(kind: str, options: SourceOptions) -> None:
+    if options.classes is not None and not options.label_from_folder and kind != "dataset":
+        raise UsageError(
+            "--classes numbers the folders of --label-from-folder, or renumbers a dataset's classes. "
+            "Pass both flags, or neither."
+        )
     for option in fields(options):
         if option.name not in ("input_format", *_KINDS[kind][2]) and getattr(options, option.name) != option.default:
             raise UsageError(
@@ -121,6 +158,11 @@ def _make_plan(
     return SourcePlan(spec, pieces, running.hexdigest()[:16], notes, schema)
 
 
+def counted_in(spec: Mapping[str, Any]) -> str:
+    """What the `start` and `stop` of the source's pieces count."""
+    return "records" if spec["kind"] in _CUT_BY_RECORD else "bytes"
+
+
 def open_source(spec: Mapping[str, Any], storage_options: Mapping[str, Any] | None, held: Any = None) -> SourceReader:
     """A reader for the pieces of a planned source. `held` is the source itself, if that is a Python object."""
     if spec.get("version") != SPEC_VERSION or spec.get("kind") not in _KINDS:
@@ -130,4 +172,8 @@ def open_source(spec: Mapping[str, Any], storage_options: Mapping[str, Any] | No
     reader = _KINDS[spec["kind"]][1]
     if spec["kind"] in ("code", "object"):
         return reader(spec, held)
-    return reader(Store(spec["root"], storage_options), SourceOptions(**spec["options"]), spec)
+    options = SourceOptions(**spec["options"])
+    if spec["kind"] == "datasets":
+        return reader(storage_options, options, spec)
+    opened = reader(Store(spec["root"], storage_options), options, spec)
+    return PartitionedReader(opened) if "partitions" in spec else opened

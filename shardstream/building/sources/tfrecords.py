@@ -76,7 +76,13 @@ def plan(planning: Planning) -> list[Piece]:
     described = [found for _, _, found in scanned]
     pieces = planning.final_pieces([(pieces, seekable) for pieces, seekable, _ in scanned])
     opaque = next((found.shard.path for found in described if found.findings["features"] is None), None)
-    schema = (layout.RECORD_COLUMN,) if as_bytes else () if opaque else layout.refuse_mixed(merge(described))
+    schema = (
+        (layout.RECORD_COLUMN,)
+        if as_bytes
+        else ()
+        if opaque
+        else layout.refuse_mixed(planning.readable(merge(described)))
+    )
     if pieces and not schema:
         raise DataError(
             f"{planning.store.locate(opaque or pieces[0].path)}: the records are not tf.train.Example or "

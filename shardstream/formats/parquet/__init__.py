@@ -1,13 +1,13 @@
 """Parquet shards. A unit is a row group; pyarrow encodes and decodes, and this package decides which bytes move.
 
 `writing` writes a shard. `describing` examines a file that anything wrote, from the facts that `survey` finds in its
-footer. To read, `footer` and `index` say where the bytes are, `shard` fetches, checks and decodes them, and `buffers`
-keeps them in a window.
+footer; `types` gives its columns, and `merging` joins those of several files. To read, `footer` and `index` say where
+the bytes are, `shard` fetches, checks and decodes them, and `buffers` keeps them in a window.
 """
 
-from shardstream.columns.choosing import choose as select
-from shardstream.formats.parquet.describing import column_advice, describe, merge
+from shardstream.formats.parquet.describing import describe
 from shardstream.formats.parquet.footer import recognise
+from shardstream.formats.parquet.merging import column_advice, merge, select
 from shardstream.formats.parquet.reading import ParquetReader as reader
 from shardstream.formats.parquet.scanning import iter_arrow
 from shardstream.formats.parquet.verifying import verify

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardstream.columns.wide_integers import narrowed
 from shardstream.errors import DamagedError, DataError, ShardstreamError
 from shardstream.formats.damage import RESTORE
 from shardstream.formats.parquet import thrift
@@ -78,7 +80,12 @@ class Footer:
         self.start = file_bytes - len(data)
         self._place = place
         with decoding(f"{place}, footer"):
-            reader = open_file(pa.BufferReader(MAGIC + data), None)
+            self.wide_integers: list[str] = []  # the columns that have them
+            try:
+                reader = open_file(pa.BufferReader(MAGIC + data), None)
+            except pa.ArrowNotImplementedError:
+                data, self.wide_integers = _without_wide_integers(data)
+                reader = open_file(pa.BufferReader(MAGIC + data), None)
             self.metadata: pq.FileMetaData = reader.metadata
             self.schema: pa.Schema = reader.schema_arrow
             self.leaves: dict[str, list[int]] = {name: [] for name in self.schema.names}
@@ -112,6 +119,16 @@ class Footer:
         for group in np.flatnonzero(self.rows).tolist():
             spans[group] = self.spans(group, leaves)
         return spans
+
+
+def _without_wide_integers(data: bytes) -> tuple[bytes, list[str]]:
+    """A footer that pyarrow takes, and the columns that kept it from that. Those are never read."""
+    try:
+        (text,) = (pair[2] for pair in thrift.parse(data, {4: id})[5] if pair[1] == b"ARROW:schema")
+        schema, names = narrowed(base64.b64decode(text))
+    except (LookupError, TypeError, ValueError):
+        return data, []
+    return data.replace(text, base64.b64encode(schema)), names
 
 
 def footer_cuts(data: bytes) -> list[int]:

@@ -16,7 +16,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from shardstream.columns.annotations import range_array, range_indexes
 from shardstream.columns.converting import convert
+from shardstream.columns.errors import ConversionError
+from shardstream.columns.extensions import RESOLVED, resolved
 from shardstream.columns.schema import Column, Schema, is_string
 from shardstream.errors import DamagedError, NotFoundError, SchemaError
 from shardstream.formats.caching import SharedCache
@@ -36,8 +39,8 @@ from shardstream.formats.parquet.layout import (
     plain_bytes,
     verbatim_bytes,
 )
-from shardstream.formats.parquet.partitions import partition_values
 from shardstream.formats.parquet.ranges import HeldFile, Span, StreamedFile, merge_spans
+from shardstream.formats.partitions import partition_array
 from shardstream.manifest import Shard
 from shardstream.runtime.memory import Allocate, from_heap
 from shardstream.storage.documents import digest
@@ -132,6 +135,8 @@ class OpenShard:
         if not (self.index and self.index.cuts):
             return self.footer.metadata, groups
         data = cut_footer(self._footer_data, self.index.cuts, groups)
+        if self.footer.wide_integers:
+            return Footer(data, self.shard.bytes, self.place).metadata, range(len(groups))
         return open_file(pa.BufferReader(MAGIC + data), None).metadata, range(len(groups))
 
     def _stat(self) -> str:
@@ -289,7 +294,7 @@ class OpenShard:
         ]
 
     def _decode(self, held: HeldFile, groups: Sequence[int], columns: Sequence[Column]) -> Arrays:
-        rows = int(self.rows[groups].sum())
+        first, rows = int(self.starts[groups[0]]), int(self.rows[groups].sum())
         with decoding(self.where(groups)):
             metadata, numbers = self._metadata(groups)
             for codes in (self._codes, False):
@@ -300,17 +305,17 @@ class OpenShard:
                     tables.append(reader.read_row_groups(numbers, leaves, use_threads=False))
                 if coded.are_usable(tables):
                     break
-            return self._converted(tables, columns, rows, groups, coded)
+            return self._converted(tables, columns, range(first, first + rows), groups, coded)
 
     def _converted(
         self,
         tables: Sequence[pa.Table],
         columns: Sequence[Column],
-        rows: int,
+        records: range,
         groups: Sequence[int],
         coded: Dictionaries,
     ) -> Arrays:
-        if any(table.num_rows != rows for table in tables):
+        if any(table.num_rows != len(records) for table in tables):
             raise DamagedError(f"{self.where(groups)}: it does not hold the rows that the footer counts. {RESTORE}")
         stored = [dict(zip(table.column_names, table.columns, strict=True)) for table in tables]
         arrays = {}
@@ -320,18 +325,26 @@ class OpenShard:
                 if len(found) == 2:
                     pieces = [exact_times(found[0].combine_chunks(), found[1].combine_chunks(), column)]
                 else:
-                    pieces = found[0].chunks if found else [self._absent(column, rows)]
+                    pieces = self._as_written(found[0].chunks, column) if found else [self._absent(column, records)]
                 fitted = coded.codes if column in coded else convert
                 arrays[column.name] = [fitted(piece, column) for piece in pieces if len(piece)]
         return arrays
 
-    def _absent(self, column: Column, rows: int) -> pa.Array:
-        """A column that the file lacks has the value of a partition folder, or else is null."""
-        value = partition_values(self.shard.path).get(column.name)
-        if value is None:
-            return pa.nulls(rows, column.arrow)
-        stored = column.dtype if column.stored_dtype is None else column.stored_dtype
-        return pa.repeat(convert(pa.array([value]), Column(column.name, stored))[0], rows)
+    def _as_written(self, pieces: list[pa.Array], column: Column) -> list[pa.Array]:
+        """The values that an extension type stands for. An index or plan that noted none has the stored type."""
+        if column.metadata.extension not in RESOLVED:
+            return pieces
+        try:
+            return [resolved(piece, self.footer.schema.field(column.name)) for piece in pieces]
+        except ConversionError as error:
+            raise DamagedError(f"{self.place}: column {column.name!r} {error}. {RESTORE}") from error
+
+    def _absent(self, column: Column, records: range) -> pa.Array:
+        """A column that the file lacks is pandas's index, or has the value of a partition folder, or else is null."""
+        if index := range_indexes(self.footer.metadata.metadata, self.shard.records).get(column.name):
+            return range_array(index[records.start : records.stop])
+        value = partition_array(column, [self.shard.path])
+        return pa.nulls(len(records), value.type) if value.null_count else pa.repeat(value[0], len(records))
 
     def stream(self, group: int, columns: Schema, batch_bytes: int | None) -> Generator[tuple[int, Arrays], None, None]:
         """Those columns of one row group in batches of bounded size, or else in one, each with its number of rows."""
@@ -350,7 +363,8 @@ class OpenShard:
                     break
             while True:
                 rows = min(max(tables[0].num_rows, 1) if tables else step, left)
-                yield rows, self._converted(tables, columns, rows, [group], coded)
+                first = int(self.starts[group + 1]) - left
+                yield rows, self._converted(tables, columns, range(first, first + rows), [group], coded)
                 if not (left := left - rows):
                     return
                 tables = next(batches)

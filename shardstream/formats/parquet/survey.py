@@ -51,6 +51,11 @@ class Leaf:
             return [True] * len(self.chunks)
         return [chunk.levels[0] == 0 if chunk.levels else chunk.nulls == 0 for chunk in self.chunks]
 
+    def has_nulls(self) -> bool:
+        """Whether it is proven that the top-level field is null somewhere. Null counts include empty lists."""
+        flat = len(self.path) == 1
+        return self.path[0] == _OPTIONAL and any(c.levels[0] if c.levels else flat and c.nulls for c in self.chunks)
+
     def free_of_inner_nulls(self) -> bool:
         """Whether it is proven that nothing inside the outermost list is null."""
         if _OPTIONAL not in self.path[1:]:

@@ -26,7 +26,7 @@ _WINDOW_BYTES = 32 * 2**20
 
 
 def verify(catalog: Catalog, shard: Shard) -> Iterator[str]:
-    schema = catalog.manifest.schema
+    schema = tuple(column for column in catalog.manifest.schema if not column.is_unreadable)
     reader = ParquetReader(replace(catalog, manifest=Manifest.of("parquet", schema, [shard])), schema)
     index: ParquetIndex | None = None
     damaged: set[int] = set()

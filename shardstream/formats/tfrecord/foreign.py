@@ -19,7 +19,7 @@ _RECORD = layout.RECORD_COLUMN.name
 
 
 def select(schema: Schema, columns: Selection) -> Schema:
-    if _is_opaque(schema) and (columns is None or any(name != _RECORD for name in columns)):
+    if _is_opaque(schema) and (columns is None or not {column.name for column in schema}.issuperset(columns)):
         raise DataError(
             "the records are not tf.train.Example or SequenceExample messages, so they have no columns. Pass "
             f"columns={{'{_RECORD}': 'byte'}} to read each record as bytes, or --column {_RECORD} to `bench`."
@@ -35,7 +35,7 @@ def column_advice(schema: Schema) -> list[tuple[str, str]]:
         "The records are not tf.train.Example or SequenceExample messages, so they have no columns. Read them as "
         f"bytes with columns={{'{_RECORD}': 'byte'}}, and parse them in the transform."
     )
-    mixed = [("mixed-kinds", f"The {layout.mixed_text(column)}") for column in schema if column.is_mixed]
+    mixed = [("mixed-kinds", f"The {layout.mixed_text(column)}") for column in schema if column.is_unreadable]
     return [("not-examples", whole)] * _is_opaque(schema) + mixed
 
 

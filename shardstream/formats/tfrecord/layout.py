@@ -37,7 +37,7 @@ def mixed_text(column: Column) -> str:
 
 
 def refuse_mixed(schema: Schema) -> Schema:
-    if mixed := [column for column in schema if column.is_mixed]:
+    if mixed := [column for column in schema if column.is_unreadable]:
         raise SchemaError(mixed_text(mixed[0]))
     return schema
 

@@ -16,6 +16,7 @@ from shardstream.formats import Block, fetched_together
 from shardstream.formats.caching import Cursors, SharedCache
 from shardstream.formats.catalog import Catalog
 from shardstream.formats.damage import missing
+from shardstream.formats.partitions import partition_buffer
 from shardstream.formats.tfrecord.blocks import IndexedShard, InflatingCursor
 from shardstream.formats.tfrecord.decoding import Decoder
 from shardstream.formats.tfrecord.index import TFRecordIndex, load_index
@@ -38,6 +39,8 @@ class _Fetched(NamedTuple):
 class TFRecordReader:
     def __init__(self, catalog: Catalog, schema: Schema) -> None:
         self._catalog, self.schema = catalog, schema
+        self._features = tuple(column for column in schema if not column.metadata.implied)
+        self.partitions = [column for column in schema if column.metadata.implied]
         self._shards = SharedCache[tuple[IndexedShard, Decoder]](_INDEX_CACHE_BYTES, lambda pair: pair[0].index.weight)
         self._decoders = SharedCache[Decoder](_KEPT_DECODERS, lambda _: 1)
         self._cursors = Cursors[InflatingCursor]()
@@ -80,12 +83,12 @@ class TFRecordReader:
         return IndexedShard(self._catalog.data, shard.path, shard.bytes, index), decoder
 
     def _decoder(self, index: TFRecordIndex, place: str) -> Decoder:
-        dataset = self._catalog.manifest.schema
-        features = {column.name for column in self.schema if column.encoding != RECORD}
+        dataset = tuple(column for column in self._catalog.manifest.schema if not column.metadata.implied)
+        features = {column.name for column in self._features if column.encoding != RECORD}
         strict = index.sampled and features == {column.name for column in dataset}
         try:
             return Decoder(
-                decode_layout(index.layout) if index.layout else dataset, dataset, self.schema, strict=strict
+                decode_layout(index.layout) if index.layout else dataset, dataset, self._features, strict=strict
             )
         except DataError as error:
             raise type(error)(f"{place}: {error}") from error
@@ -113,13 +116,23 @@ class TFRecordWindow:
         numbers: dict[Decoder, int] = {}
         self._groups = np.array([numbers.setdefault(fetched.decoder, len(numbers)) for fetched in self._fetched])
         self._decoders = list(numbers)
+        if self._reader.partitions:
+            folders = [fetched.shard.path[: fetched.shard.path.rfind("/") + 1] for fetched in self._fetched]
+            self._paths, self._path_numbers = np.unique(np.array(folders, object), return_inverse=True)
 
     def take(self, rows: slice | np.ndarray) -> Columns:
         rows = self._order[rows]
         try:
-            return self._decode(rows)
+            columns = self._decode(rows)
         except DataError as error:
             self._blame(rows, error)
+        if not self._reader.partitions:
+            return columns
+        owners = self._path_numbers[self._places.take(rows) >> OFFSET_BITS]
+        used, owners = np.unique(owners, return_inverse=True)
+        paths = self._paths[used].tolist()
+        columns |= {column.name: partition_buffer(column, paths, owners) for column in self._reader.partitions}
+        return {column.name: columns[column.name] for column in self._reader.schema}
 
     def _decode(self, rows: np.ndarray) -> Columns:
         places = self._places.take(rows)

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardstream.datasets.finding import name_source
+from shardstream.datasets.splits import splits_advice
 from shardstream.formats import get_format
 from shardstream.formats.catalog import Catalog
+from shardstream.formats.files import listed_entries
 from shardstream.formats.traits import FORMATS
 from shardstream.order.runs import BLOCKS_A_WINDOW
 from shardstream.order.settings import OrderSettings, Shuffle, record_bytes
@@ -51,7 +53,7 @@ class Adviser:
 
     def advise(self, statistics: Mapping[str, Statistics]) -> list[Advice]:
         grouped = [name for name, found in statistics.items() if found.grouped]
-        return [*self._reading(), *self._opening(), *self._mixing(grouped), *self._splitting()]
+        return [*self._splits(), *self._reading(), *self._opening(), *self._mixing(grouped), *self._splitting()]
 
     def _rebuild_command(self, *flags: str) -> str | None:
         if self._column_advice:
@@ -59,6 +61,15 @@ class Adviser:
         format = [] if self._format.loose else ["--format", self._manifest.format]
         source = [self._catalog.data.url] if self._format.loose else self._sources
         return shlex.join(["shardstream", "build", *source, "NEW_FOLDER", *format, *flags])
+
+    def _splits(self) -> Iterator[Advice]:
+        manifest, catalog = self._manifest, self._catalog
+        paths = {entry["path"] for entry in manifest.entries}
+        if self._format.loose:
+            pages = manifest.shards() if not manifest.version else ()  # a saved listing would have to be fetched
+            paths = {e.path[: e.path.rfind("/") + 1] for page in pages for e in listed_entries(catalog, page)}
+        if text := splits_advice(catalog.data, paths):
+            yield Advice("several-splits", text)
 
     def _reading(self) -> Iterator[Advice]:
         manifest = self._manifest

@@ -32,12 +32,12 @@ class Record:
 
 
 def type_text(column: Column) -> str:
-    return "mixed" if column.is_mixed else column.type_text
+    return column.encoding.partition(":")[0] if column.is_unreadable else column.type_text
 
 
 def readable_stream(catalog: Catalog, settings: OrderSettings) -> Stream:
-    """A stream of every column that can be read, which leaves out those of mixed type."""
-    names = [column.name for column in catalog.manifest.schema if not column.is_mixed]
+    """A stream of every column that can be read."""
+    names = [column.name for column in catalog.manifest.schema if not column.is_unreadable]
     return Stream.open(catalog, settings, columns=names)
 
 

@@ -15,7 +15,7 @@ from shardstream.reading.stream import Stream, make_settings
 from shardstream.runtime.arguments import whole_number
 from shardstream.tools.inspection.records import readable_stream
 
-MAX_CHECKPOINT_BYTES = 2**20
+MAX_CHECKPOINT_BYTES = 2**24
 MAX_BATCH_SIZE = 2**31
 
 _SAVE_ADVICE = "Save it with json.dump(loader.state_dict(), file)."

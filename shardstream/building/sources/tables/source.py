@@ -96,7 +96,8 @@ def plan(planning: Planning) -> list[Piece]:
 
 
 def _check_declared(planning: Planning, columns: dict[str, CellCounts]) -> None:
-    unknown = [name for name in planning.facts["typed"] if name not in columns]
+    folders = [column["name"] for column in planning.facts.get("partitions", ())]
+    unknown = [name for name in planning.facts["typed"] if name not in columns and name not in folders]
     if columns and unknown:
         known = ", ".join(map(repr, list(columns)[:50]))
         raise UsageError(f"--column-types names {unknown[0]!r}, which the table lacks. Its columns are: {known}.")

@@ -1,0 +1,230 @@
+"""What the user's code depends on besides its text: the values that it refers to, and the files that the user names.
+
+Each has a name and a digest in the plan's settings, so that a rerun can say which has changed.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import dis
+import enum
+import functools
+import hashlib
+import numbers
+import os
+import re
+import sys
+from collections import OrderedDict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from shardstream.errors import UsageError
+from shardstream.storage import Entry, Store, expand, printable
+from shardstream.storage.documents import digest
+from shardstream.workers.modules import is_installed
+
+MAX_NAMES = 256  # any more share one digest
+
+_OWN_FOLDER = Path(__file__).parents[1]
+_MAX_DEPTH = 32
+_MAX_REMEMBERED = 4096
+_SIMPLE = frozenset({str, bytes, int, float, bool, type(None)})
+_SPELLED = (
+    str,
+    bytes,
+    bytearray,
+    numbers.Number,
+    range,
+    os.PathLike,
+    enum.Enum,
+    np.dtype,
+    datetime.date,
+    datetime.time,
+    datetime.timedelta,
+)
+
+# A build may change a value itself, as when the transform fills a cache. By the code, the value's name and the digest
+# that a build left it with, this holds the digest that it had before.
+_before_build: OrderedDict[tuple[str, str, str | None], str | None] = OrderedDict()
+
+
+@contextmanager
+def values_used(target: Any, code: str) -> Iterator[dict[str, str]]:
+    """Yields a digest for each value that a callable or a class refers to. `code` tells it from others.
+
+    What the block does to those values is their state, and will not be taken for a change by the user.
+    """
+    before = _Walk.of(target)
+    names = sorted(before.keys() | {name for owner, name, left in _before_build if owner == code and left is None})
+    settled = {name: _before_build.get((code, name, before.get(name)), before.get(name)) for name in names}
+    values = [(name, value) for name, value in settled.items() if value]
+    rest = {"another value": digest(repr(values[MAX_NAMES:]).encode())} if len(values) > MAX_NAMES else {}
+    try:
+        yield dict(values[:MAX_NAMES]) | rest
+    finally:
+        after = _Walk.of(target)
+        for name in before.keys() | after.keys():
+            if before.get(name) != after.get(name):
+                _before_build[code, name, after.get(name)] = settled.get(name)
+        while len(_before_build) > _MAX_REMEMBERED:
+            _before_build.popitem(last=False)
+
+
+@functools.lru_cache(1024)
+def _is_users(path: str | None) -> bool:
+    return path is not None and not (
+        path.startswith("<frozen") or is_installed(Path(path)) or Path(path).is_relative_to(_OWN_FOLDER)
+    )
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _codes(inner)
+
+
+class _Walk:
+    """Follows the user's own functions to all that they name.
+
+    Of a module, or an object that cannot be called, only the attributes that some function mentions count. Parsed
+    arguments, say, also hold the number of workers, which a rerun may change.
+    """
+
+    def __init__(self, mentioned: frozenset[str]) -> None:
+        self._mentioned, self._mentions = mentioned, set(mentioned)
+        self._forms: dict[str, list[str]] = {}
+        self._done: dict[int, tuple[Any, str]] = {}  # by id; each value is kept, so that no other can take its id
+
+    @classmethod
+    def of(cls, target: Any) -> dict[str, str]:
+        walk = cls(frozenset())
+        while True:
+            walk._form(target, 0, "self")
+            if walk._mentions == walk._mentioned:
+                return {name: digest(repr(sorted(forms)).encode()) for name, forms in walk._forms.items()}
+            walk = cls(frozenset(walk._mentions))
+
+    def _note(self, name: str, value: Any, depth: int) -> None:
+        form = self._form(value, depth + 1)
+        self._forms.setdefault(name, []).append(form)
+
+    def _form(self, value: Any, depth: int, name: str = "") -> str:
+        """Text that changes with the value. The parts of one that has a `name` are noted one by one instead."""
+        if type(value) in _SIMPLE or isinstance(value, _SPELLED):
+            return hex(value) if type(value) is int else ascii(value)
+        if id(value) not in self._done and depth < _MAX_DEPTH:
+            self._done[id(value)] = value, "itself"
+            self._done[id(value)] = value, digest(ascii(self._parts(value, depth + 1, name)).encode())
+        return self._done.get(id(value), (None, "deep"))[1]
+
+    def _parts(self, value: Any, depth: int, name: str) -> Any:
+        if isinstance(value, dict | MappingProxyType):
+            return sorted(f"{self._form(key, depth)}:{self._form(item, depth)}" for key, item in [*value.items()])
+        if isinstance(value, list | tuple | deque | set | frozenset):
+            forms = [self._form(item, depth) for item in [*value]]
+            return sorted(forms) if isinstance(value, set | frozenset) else forms
+        if isinstance(value, np.ndarray | np.generic):
+            content = self._form(value.tolist(), depth) if value.dtype.hasobject else digest(value.tobytes())
+            return str(value.dtype), value.shape, content
+        if isinstance(value, re.Pattern):
+            return value.pattern, value.flags
+        if isinstance(value, functools.partial):
+            named = {**{f"argument {at + 1}": item for at, item in enumerate(value.args)}, **value.keywords}
+            return self._form(value.func, depth, name), self._members(named, depth, "" if name else None)
+        if isinstance(value, MethodType):
+            return self._form(value.__func__, depth), self._form(value.__self__, depth, name)
+        if isinstance(value, staticmethod | classmethod | property | functools.cached_property):
+            return self._form(
+                next(getattr(value, key) for key in ("__func__", "fget", "func") if hasattr(value, key)), depth
+            )
+        if isinstance(value, FunctionType):
+            return self._function(value, depth)
+        if isinstance(value, type):
+            return self._class(value, depth)
+        if isinstance(value, ModuleType):
+            own = _is_users(vars(value).get("__file__"))
+            return self._members(
+                {key: item for key, item in [*vars(value).items()] if own and key in self._mentioned}, depth, None
+            )
+        return self._object(value, depth, name)
+
+    def _members(self, members: Mapping[str, Any], depth: int, lead: str | None) -> Any:
+        if lead is None:
+            return sorted((key, self._form(item, depth)) for key, item in members.items())
+        for key, item in members.items():
+            self._note(lead + key, item, depth)
+        return None
+
+    def _function(self, function: FunctionType, depth: int) -> Any:
+        wrapped = self._form(vars(function).get("__wrapped__"), depth)
+        if not _is_users(function.__code__.co_filename):
+            return function.__qualname__, wrapped
+        codes = list(_codes(function.__code__))
+        self._mentions.update(name for code in codes for name in code.co_names)
+        steps = (step for code in codes for step in dis.get_instructions(code))
+        loaded = sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+        named = {name: function.__globals__[name] for name in loaded if name in function.__globals__}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # a cell that is still empty
+                named[name] = cell.cell_contents
+        if function.__defaults__ or function.__kwdefaults__:
+            named[f"a default of {function.__name__}"] = function.__defaults__, function.__kwdefaults__
+        self._members(named, 0, "")
+        constants = [
+            [self._form(item, depth) for item in code.co_consts if type(item) is not CodeType] for code in codes
+        ]
+        return [(code.co_code, code.co_names) for code in codes], constants, wrapped
+
+    def _class(self, kind: type, depth: int) -> str:
+        for base in kind.__mro__:
+            members = dict(vars(base))
+            if any(
+                isinstance(item, FunctionType) and _is_users(item.__code__.co_filename) for item in members.values()
+            ) or _is_users(getattr(sys.modules.get(base.__module__), "__file__", None)):
+                kept = {
+                    key: item
+                    for key, item in members.items()
+                    if key[0] != "_" or isinstance(item, FunctionType | staticmethod | classmethod)
+                }
+                self._members(kept, depth, f"{base.__name__}.")
+        return kind.__qualname__
+
+    def _object(self, value: Any, depth: int, name: str) -> Any:
+        members = dict(getattr(value, "__dict__", ()))
+        if dataclasses.is_dataclass(value):
+            members |= {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        public = {key: item for key, item in members.items() if isinstance(key, str) and key[:1] != "_"}
+        kept = {key: item for key, item in public.items() if callable(value) or key in self._mentioned}
+        wrapped = self._form(members.get("__wrapped__"), depth)
+        return self._form(type(value), depth), self._members(kept, depth, f"{name}." if name else None), wrapped
+
+
+def file_digests(depends_on: Any, storage_options: Mapping[str, Any] | None) -> dict[str, str] | None:
+    """A digest for each item of --depends-on. A file goes by its last name, which is the same on every machine."""
+    items = [depends_on] if isinstance(depends_on, str | os.PathLike) else depends_on or ()
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in items):
+        raise UsageError(f"depends_on takes a list of paths, URLs or env:NAME, not {depends_on!r}.")
+    found: dict[str, list[str]] = {}
+    for item in map(os.fspath, items):
+        if item.startswith("env:"):
+            found[item] = [ascii(os.environ.get(item.removeprefix("env:")))]
+        else:
+            store, entries = expand(item, storage_options)
+            stamps = store.map(functools.partial(_content_digest, store), entries)
+            found.setdefault(printable(item).rstrip("/").rpartition("/")[2], []).extend(stamps)
+    return {name: digest(ascii(stamps).encode()) for name, stamps in found.items()} or None
+
+
+def _content_digest(store: Store, entry: Entry) -> str:
+    running = hashlib.sha256(os.fsencode(entry.path))
+    with store.open(entry.path, entry.size) as file:
+        while data := file.read(2**22):
+            running.update(data)
+    return running.hexdigest()

@@ -1,0 +1,43 @@
+"""Columns from partition folders such as `year=2024/`, for every kind of input file."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+
+from shardstream.building.sources.base import OnError, SourceBatch, SourceReader, record_values
+from shardstream.building.sources.pieces import Piece, Planning
+from shardstream.columns.schema import Column, Schema
+from shardstream.errors import SchemaError
+from shardstream.formats.partitions import partition_array, with_partitions
+
+
+def partition_columns(planning: Planning) -> Schema:
+    """With the type that the user gave, or else the one that all of a column's values are spelt as."""
+    found = with_partitions((), planning.store.url, (entry.path for entry in planning.entries))
+    given = {name: column.dtype for name, column in planning.declared.items() if not column.shape}
+    return tuple(replace(column, dtype=given.get(column.name, column.dtype)) for column in found)
+
+
+class PartitionedReader(SourceReader):
+    """Adds those columns to another reader's records. A record's own value outranks its folder's."""
+
+    def __init__(self, inner: SourceReader) -> None:
+        super().__init__(inner.store, inner.options, inner.spec)
+        self._inner = inner
+        self._columns = [Column.from_json(stored) for stored in self.spec["partitions"]]
+
+    def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
+        for folder, together in groupby(pieces, lambda piece: piece.path[: piece.path.rfind("/") + 1]):
+            try:
+                arrays = {column: partition_array(column, [folder]) for column in self._columns}
+            except SchemaError as error:
+                raise SchemaError(f"{self.store.locate(folder)}: {error}. Give the column another type.") from error
+            for batch in self._inner.read(list(together), on_error):
+                for column, array in arrays.items():
+                    batch.add_constant(column.name, array[0], record_values(array, column)[0])
+                yield batch
+
+    def close(self) -> None:
+        self._inner.close()

@@ -1,0 +1,81 @@
+"""Notice that files belong to a Delta, Iceberg or Hudi table, whose folders also keep deleted and rewritten rows.
+
+The table's root may be the source, lie below it, or lie above it, as when the source is one partition.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import islice
+
+from shardstream.datasets.classifying import kind_by_name, suffix_of
+from shardstream.errors import AccessError, DataError
+from shardstream.formats.traits import FORMATS
+from shardstream.storage import Entry, Store
+from shardstream.storage.locations import parse
+
+# Folders that a table has inside its root: partitions by name or date, Delta's random prefixes and its change feed.
+_INNER_FOLDER = re.compile(r".+=.*|[\d_-]+|[A-Za-z\d]{2}|_change_data")
+_HUDI_FILE = re.compile(r"_\d+-\d+-\d+_\d{14,17}\.\w+$")  # its partitions can have any names
+_ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
+
+
+def refuse_tables(store: Store, entries: Sequence[Entry], place: str) -> None:
+    """`entries` are the files that a folder or pattern took in. `place` names the source."""
+    paths = [entry.path for entry in entries if _may_hold_rows(entry.path)]
+    if store.is_web or not paths:
+        return
+    root = parse(os.path.realpath(store.url) if store.is_local else store.url)
+    top = Store(root._replace(path="" if root.scheme else "/").url, store.options)
+    hudi = any(map(_HUDI_FILE.search, paths))
+    folders = {f"{root.path}/{path}".strip("/").rpartition("/")[0] for path in paths}
+    suspects = {suspect for folder in folders for suspect in _suspects(folder, hudi)}
+    suspects |= {(root.path.strip("/"), kind) for kind in ("Delta", "Hudi", "Iceberg")}
+    ordered = sorted(suspects)
+    found = top.map(
+        lambda suspect: _is_table(top, *suspect, lone_file=len(entries) == 1 and suspect[0] == root.path.strip("/")),
+        ordered,
+    )
+    for (folder, kind), is_table in zip(ordered, found, strict=True):
+        if is_table:
+            raise DataError(
+                f"{place} takes in files of the {kind} table {top.locate(folder)}, whose folders also keep deleted and "
+                "rewritten rows. Export the table to plain Parquet. If it marks no single rows as deleted, you can "
+                "also pass the list of its current files."
+            )
+
+
+def _may_hold_rows(path: str) -> bool:
+    kind = kind_by_name(path)
+    return FORMATS[kind].columnar if kind in FORMATS else not suffix_of(path)
+
+
+def _suspects(folder: str, hudi: bool) -> Iterator[tuple[str, str]]:
+    """The folders, from this one up, that could be the root of a table of each kind."""
+    inside = True
+    while True:
+        parent, _, name = folder.rpartition("/")
+        if inside and "=" not in name:
+            yield folder, "Delta"
+        if hudi or (inside and "=" not in name):
+            yield folder, "Hudi"
+        if name == "data":
+            yield parent, "Iceberg"
+        if not folder:
+            return
+        folder, inside = parent, inside and _INNER_FOLDER.fullmatch(name) is not None
+
+
+def _is_table(top: Store, folder: str, kind: str, *, lone_file: bool) -> bool:
+    marker = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata"}[kind]
+    try:
+        names = (entry.path for entry in top.walk(f"{folder}/{marker}", depth=1))
+        if kind == "Iceberg":
+            return any(map(_ICEBERG_METADATA.search, names))
+        if kind == "Delta" and lone_file:  # a table of one file and one commit has had nothing deleted
+            return len([*islice((name for name in names if name.endswith((".json", ".parquet"))), 2)]) > 1
+        return any(names)
+    except AccessError:  # rights may end at the source's own folder
+        return False

@@ -1,0 +1,2 @@
+def double(row):
+    return {"n": 2 * row["n"]}
