@@ -18,6 +18,7 @@ _SPELLINGS = {
 }
 _USUAL = ("train", "validation", "test", "eval")
 _WORDS = "|".join(sorted([*_SPELLINGS, *_USUAL], key=len, reverse=True))
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _ANYWHERE = re.compile("train|val|dev|test", re.IGNORECASE)
 _FOLDER = re.compile(rf"(?:^|/)(?:\w+=|partial-)?({_WORDS})(?:[_-]?(?:\d+|set|data|images))?(?=/)", re.IGNORECASE)
 _FILE = re.compile(rf"(?<![^\W\d_])({_WORDS})(?![^\W\d_])[^/]?(?=[^/]*$)", re.IGNORECASE)
@@ -41,7 +42,8 @@ def split_of(path: str) -> SplitName | None:
 
 def splits_advice(store: Store, paths: Collection[str], named: str = "") -> str | None:
     """What to tell someone whose source merges splits, unless the text `named` spells out each of them."""
-    if not _ANYWHERE.search("\0".join(paths)):
+    unnumbered = set("\0".join(paths).translate(_ZEROS).split("\0"))  # far fewer, as a rule
+    if not any(map(_ANYWHERE.search, unnumbered)) or len({n.split for n in map(split_of, unnumbered) if n}) < 2:
         return None
     splits: dict[str, set[SplitName]] = {}
     for name in filter(None, map(split_of, paths)):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from itertools import count, groupby
+from itertools import accumulate, count, groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -43,16 +43,15 @@ class EpochPlan:
     def __init__(self, layouts: Sequence[SourceLayout], settings: OrderSettings, position: Position) -> None:
         self._layouts, self._settings, self.position = layouts, settings, position
         draws = sum(layout.quota for layout in layouts)
-        self._slots = Intervals.one(0, draws)
         self.deal = LaneSplit(draws, position.stages[0].topology, settings)
         # The last lane also holds what `drop_last` leaves out, so the shuffle decides which records those are.
         self._borders = np.append(self.deal.edges[:-1], draws)
-        self._stages = [(self._slots, self.deal)]
-        for done, following in zip(position.stages, position.stages[1:], strict=False):
-            self._slots = self._slots.select(self.deal.unread(done.steps))
-            self.deal = LaneSplit(self._slots.total, following.topology, settings)
-            if settings.group_by is not None:  # only that looks back, and many stages would take much memory
-                self._stages.append((self._slots, self.deal))
+        self._deals = [self.deal]
+        self._unread: list[Intervals] = []  # what each stage but the last left of the records that it was dealt
+        for done, following in pairwise(position.stages):
+            self._unread.append(self.deal.unread(done.steps))
+            self.deal = LaneSplit(self._unread[-1].total, following.topology, settings)
+            self._deals.append(self.deal)
 
     def steps_left(self, rank: int) -> int:
         return max(0, int(self.deal.rank_steps[rank]) - self.position.steps)
@@ -92,6 +91,12 @@ class EpochPlan:
         return make_grid(self._layouts, self._settings, len(self._borders) - 1)
 
     @cached_property
+    def _stages(self) -> list[tuple[Intervals, LaneSplit]]:
+        """The slots that each stage had to deal. Unlike one lane's, these take long to find after many stages."""
+        slots = accumulate(self._unread, Intervals.select, initial=Intervals.one(0, self._deals[0].records))
+        return list(zip(slots, self._deals, strict=True))
+
+    @cached_property
     def _runs(self) -> tuple[RecordRanges, np.ndarray]:
         runs = epoch_runs(self._layouts, self.grid, self._settings, self.position.epoch)
         return runs, bounds(runs.counts)
@@ -109,7 +114,9 @@ class EpochPlan:
 
     def _resolve(self, dealt: Intervals, *, pad: bool) -> Iterator[_Slice]:
         runs, edges = self._runs
-        slots = self._slots.select(dealt)
+        slots = dealt
+        for unread in reversed(self._unread):
+            slots = unread.select(slots)
         for start, stop in zip(slots.starts.tolist(), slots.stops.tolist(), strict=True):
             while start < stop:
                 number = int(interval_of(self._borders, start))

@@ -71,19 +71,21 @@ def test_a_crash_names_the_input(tmp_path, flag):
     assert lines == [1501] if flag == "transform" else lines[0] <= 1501 <= lines[1]
 
 
+@pytest.mark.slow
 def test_a_task_that_hangs_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr("shardstream.building.watchdog.QUIET_SECONDS", 0.2)
     source, shown = save(tmp_path / "in.parquet", range(1000)), []
     monkeypatch.setattr("warnings.warn", lambda message, **_: shown.append(message))
 
     def hang_until_named(row):
         deadline = time.monotonic() + 60
-        while row["n"] == 960 and not any("to 1,000" in message for message in shown) and time.monotonic() < deadline:
-            time.sleep(0.01)
+        while row["n"] == 960 and not shown and time.monotonic() < deadline:
+            time.sleep(0.05)
         return row
 
     assert build(source, tmp_path / "out", transform=hang_until_named, task_size="2KB").records == 1000
-    assert re.match(r"task \d+ \(in.parquet, records \d+ to 1,000\) has shown no progress", shown[-1])
+    assert len(shown) == 1 and re.match(
+        r"task \d+ \(in.parquet, records \d+ to 1,000\) has shown no progress", shown[0]
+    )
 
 
 LEAKING = """

@@ -1,5 +1,6 @@
 """Launchers, loaders that are left early or reordered, recovery on several ranks, and what a batch holds."""
 
+import hashlib
 import json
 import re
 from itertools import islice
@@ -313,18 +314,14 @@ def test_they_reach_a_gpu_too(source):
     assert packed.data.is_cuda and packed.data.equal(sparse.to_dense())
 
 
-@pytest.mark.parametrize(
-    ("changes", "ranks", "workers"), [(1100, 1, 1), pytest.param(3, 2**15, 43, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("changes", "ranks", "workers"), [(1100, 1, 1), (600, 1024, 8)])
 def test_what_saves_loads(tmp_path, changes, ranks, workers):
     """The checkpoint is made by hand, since a loader would take a minute to get there."""
-    from shardstream.storage.documents import digest
-
     data = ShardedIterableDataset(Mix({numbers(tmp_path / "data", 1000): 1}, epoch_size=10**7), batch_size=1)
     state = data.state_dict()
     fields = {name: state[name] for name in list(state)[3:-3]}
     place = {"epoch": 0, "stages": [[ranks, workers, 1 + number % 2, 1] for number in range(changes)]}
-    state |= place | {"checksum": digest(json.dumps([fields, place], sort_keys=True).encode())}
+    state |= place | {"checksum": hashlib.sha256(json.dumps([fields, place], sort_keys=True).encode()).hexdigest()[:16]}
     loader = StreamLoader(data)
     loader.load_state_dict(state)
     assert loader.steps_left == 10**7 - sum(ranks * size for _, _, size, _ in place["stages"])
