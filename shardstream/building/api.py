@@ -40,6 +40,7 @@ def build(
     transform: str | Callable[..., Any] | None = None,
     batch_transform: str | Callable[..., Any] | None = None,
     depends_on: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] | None = None,
+    ignore_values: Sequence[str] = (),
     schema: Any = None,
     shard_size: int | str = DEFAULT_SHARD_SIZE,
     compression: str | None = None,
@@ -66,6 +67,7 @@ def build(
 
     The arguments are the flags of `shardstream build`, and `source_options` are those that say how to read the input,
     such as `label_from_folder=True`. `source` can also be a list of records, a map-style dataset, a frame or a table.
+    `ignore_values` names what a callable uses, such as its statistics, that a rerun should not compare.
     """
     if allow_repeats and not append:
         raise UsageError("--allow-repeats is for --append. Pass both, or neither.")
@@ -90,14 +92,17 @@ def build(
 
     def list_source() -> TaskList:
         report(Progress("planning"))
-        return given.task_list(settings, sizing, store)
+        return given.task_list(settings, sizing, store, newest_manifest(store) if append else None)
 
     check_writable(store)
     given.check_apart_from(store)
     with ExitStack() as stack:
-        live = _live_code(given, settings).items()
+        live, ignored = (
+            _live_code(given, settings).items(),
+            [ignore_values] if isinstance(ignore_values, str) else ignore_values,
+        )
         dependencies: dict[str, Any] = {
-            f"{name}_inputs": stack.enter_context(values_used(*code)) for name, code in live
+            f"{name}_inputs": stack.enter_context(values_used(code, ignored)) for name, code in live
         }
         dependencies["depends_on"] = file_digests(depends_on, storage_options)
         request = BuildRequest(
@@ -140,16 +145,13 @@ def _plan_or_result(request: BuildRequest) -> BuildPlan | BuildResult:
     return plan
 
 
-def _live_code(given: Input, settings: JobSettings) -> dict[str, tuple[Any, str]]:
-    """The user's code that came as objects and not as files, each with what identifies it, by its name in the plan."""
+def _live_code(given: Input, settings: JobSettings) -> dict[str, Any]:
+    """The user's code that came as objects and not as files, by its name in the plan."""
     live = {}
     if settings.transform and not isinstance(settings.transform.target, str):
-        live["batch_transform" if settings.batched else "transform"] = (
-            settings.transform.target,
-            settings.transform.name,
-        )
+        live["batch_transform" if settings.batched else "transform"] = settings.transform.target
     if given.runs_code and given.source_object is not None:
-        live["source"] = type(given.source_object), given.name  # its own state is in `given.digest`
+        live["source"] = type(given.source_object)  # its own state is in `given.digest`
     return live
 
 

@@ -20,7 +20,7 @@ from shardstream.building.plan import FIRST_KEY, INDEX_KEY, PLANS, WORK, BuildId
 from shardstream.building.shards import SHARD_NAME
 from shardstream.columns.annotations import class_conflict
 from shardstream.columns.schema import Schema
-from shardstream.datasets.classes import LABEL, classes_of, renumbering_advice
+from shardstream.datasets.classes import LABEL, classes_of, renumbering_advice, source_classes
 from shardstream.errors import BuildError, DataError, SchemaError, StoreError
 from shardstream.manifest import (
     META_DIR,
@@ -87,19 +87,14 @@ def check_appendable(store: Store, manifest: Manifest, key: str, format: str) ->
         )
 
 
-def check_classes(store: Store, base: Manifest, classes: Sequence[str], settings: Mapping[str, Any]) -> None:
-    """Raise if an append with these settings would give the dataset's class numbers other meanings."""
-    known = classes_of(base).get(LABEL, ())
-    if not (conflict := class_conflict(known, classes)):
-        return
-    text = (
-        f"the labels of {store.url} count the classes {', '.join(known[:10])}{', ...' * (len(known) > 10)}, and this "
-        f"source numbers them differently: {conflict}. List the dataset's classes in order, and then any new ones, "
-        f"as in {renumbering_advice(known, classes)}."
-    )
-    if settings.get("label_from_folder") or not {"transform", "batch_transform"} & settings.keys():
-        raise BuildError(text)
-    warnings.warn(f"unless the transform renumbers them, {text}", stacklevel=2)
+def check_classes(store: Store, base: Manifest, classes: Sequence[str], *, from_folders: bool = False) -> None:
+    """Raise if an append whose labels count `classes` would give the dataset's numbers other meanings."""
+    known = source_classes(base) if from_folders else classes_of(base).get(LABEL, ())
+    if conflict := class_conflict(known, classes):
+        raise BuildError(
+            f"the labels of {store.url} count the classes {', '.join(known[:10])}{', ...' * (len(known) > 10)}, and "
+            f"this source numbers them differently: {conflict}. {renumbering_advice(known, classes)}"
+        )
 
 
 def joined_schema(states: Iterable[Any]) -> Schema:
@@ -118,7 +113,7 @@ def publish_records(
         if base is None:
             return Manifest.of(format, joined_schema(states), shards)
         check_appendable(store, base, id.key, format)
-        check_classes(store, base, facts.get("classes", ()), facts["settings"])  # another append may have added some
+        check_classes(store, base, () if facts.get("relabelled") else facts.get("classes", ()))
         schema = joined_schema([base.schema, *states])
         _warn_of_new_types(base, schema)
         return Manifest.of(format, schema, [*base.shards(), *shards])

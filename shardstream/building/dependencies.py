@@ -5,21 +5,31 @@ Each has a name and a digest in the plan's settings, so that a rerun can say whi
 
 from __future__ import annotations
 
-import dataclasses
+import array
 import datetime
 import dis
 import enum
 import functools
 import hashlib
+import json
 import numbers
 import os
 import re
 import sys
-from collections import OrderedDict, deque
-from collections.abc import Iterator, Mapping
+from collections import ChainMap, OrderedDict, UserDict, UserList, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import (
+    BuiltinMethodType,
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MemberDescriptorType,
+    MethodType,
+    MethodWrapperType,
+    ModuleType,
+)
 from typing import Any
 
 import numpy as np
@@ -49,29 +59,27 @@ _SPELLED = (
     datetime.timedelta,
 )
 
-# A build may change a value itself, as when the transform fills a cache. By the code, the value's name and the digest
-# that a build left it with, this holds the digest that it had before.
-_before_build: OrderedDict[tuple[str, str, str | None], str | None] = OrderedDict()
+# A build may change a value itself, as when the transform fills a cache. By the value's name and the digest that a
+# build left it with, this holds the digest that it had before.
+_before_build: OrderedDict[tuple[str, str], str] = OrderedDict()
 
 
 @contextmanager
-def values_used(target: Any, code: str) -> Iterator[dict[str, str]]:
-    """Yields a digest for each value that a callable or a class refers to. `code` tells it from others.
+def values_used(target: Any, ignored: Collection[str]) -> Iterator[dict[str, str]]:
+    """Yields a digest for each value that a callable or a class refers to, but for the `ignored` names.
 
     What the block does to those values is their state, and will not be taken for a change by the user.
     """
-    before = _Walk.of(target)
-    names = sorted(before.keys() | {name for owner, name, left in _before_build if owner == code and left is None})
-    settled = {name: _before_build.get((code, name, before.get(name)), before.get(name)) for name in names}
-    values = [(name, value) for name, value in settled.items() if value]
+    before = _Walk.of(target, ignored)
+    settled = {name: _before_build.get((name, found), found) for name, found in sorted(before.items())}
+    values = list(settled.items())
     rest = {"another value": digest(repr(values[MAX_NAMES:]).encode())} if len(values) > MAX_NAMES else {}
     try:
         yield dict(values[:MAX_NAMES]) | rest
     finally:
-        after = _Walk.of(target)
-        for name in before.keys() | after.keys():
-            if before.get(name) != after.get(name):
-                _before_build[code, name, after.get(name)] = settled.get(name)
+        for name, left in _Walk.of(target, ignored).items():
+            if before.get(name, left) != left:
+                _before_build[name, left] = settled[name]
         while len(_before_build) > _MAX_REMEMBERED:
             _before_build.popitem(last=False)
 
@@ -90,6 +98,18 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(inner)
 
 
+def _data_form(value: Any) -> str | None:
+    """The digest of an array, or of containers of plain values, without a Python call for each. Else None."""
+    if isinstance(value, np.memmap):
+        return f"a file of {value.dtype} {value.shape}"
+    if isinstance(value, np.ndarray | np.generic | array.array) and not (values := np.asarray(value)).dtype.hasobject:
+        return f"{values.dtype} {values.shape} {digest(values.ravel().view(np.uint8).data)}"
+    if type(value) in (dict, list, tuple):
+        with suppress(TypeError, ValueError, RecursionError):
+            return digest(json.dumps(value).encode())
+    return None
+
+
 class _Walk:
     """Follows the user's own functions to all that they name.
 
@@ -97,42 +117,49 @@ class _Walk:
     arguments, say, also hold the number of workers, which a rerun may change.
     """
 
-    def __init__(self, mentioned: frozenset[str]) -> None:
-        self._mentioned, self._mentions = mentioned, set(mentioned)
+    def __init__(self, mentioned: frozenset[str], ignored: Collection[str], data: dict[int, tuple[Any, str]]) -> None:
+        self._mentioned, self._mentions, self._ignored = mentioned, set(mentioned), ignored
         self._forms: dict[str, list[str]] = {}
+        self._data = data  # like `_done`, for plain data, whose form is the same whatever is mentioned
         self._done: dict[int, tuple[Any, str]] = {}  # by id; each value is kept, so that no other can take its id
 
     @classmethod
-    def of(cls, target: Any) -> dict[str, str]:
-        walk = cls(frozenset())
+    def of(cls, target: Any, ignored: Collection[str]) -> dict[str, str]:
+        walk = cls(frozenset(), ignored, {})
         while True:
             walk._form(target, 0, "self")
             if walk._mentions == walk._mentioned:
                 return {name: digest(repr(sorted(forms)).encode()) for name, forms in walk._forms.items()}
-            walk = cls(frozenset(walk._mentions))
+            walk = cls(frozenset(walk._mentions), ignored, walk._data)
 
     def _note(self, name: str, value: Any, depth: int) -> None:
-        form = self._form(value, depth + 1)
-        self._forms.setdefault(name, []).append(form)
+        if name not in self._ignored:
+            form = self._form(value, depth + 1)
+            self._forms.setdefault(name, []).append(form)
 
     def _form(self, value: Any, depth: int, name: str = "") -> str:
         """Text that changes with the value. The parts of one that has a `name` are noted one by one instead."""
         if type(value) in _SIMPLE or isinstance(value, _SPELLED):
             return hex(value) if type(value) is int else ascii(value)
         if id(value) not in self._done and depth < _MAX_DEPTH:
-            self._done[id(value)] = value, "itself"
-            self._done[id(value)] = value, digest(ascii(self._parts(value, depth + 1, name)).encode())
+            if id(value) not in self._data and (form := _data_form(value)):
+                self._data[id(value)] = value, form
+            self._done[id(value)] = self._data.get(id(value), (value, "itself"))
+            if id(value) not in self._data:
+                self._done[id(value)] = value, digest(ascii(self._parts(value, depth + 1, name)).encode())
         return self._done.get(id(value), (None, "deep"))[1]
 
     def _parts(self, value: Any, depth: int, name: str) -> Any:
-        if isinstance(value, dict | MappingProxyType):
-            return sorted(f"{self._form(key, depth)}:{self._form(item, depth)}" for key, item in [*value.items()])
-        if isinstance(value, list | tuple | deque | set | frozenset):
+        if isinstance(value, dict | MappingProxyType | UserDict | ChainMap):
+            items = [(self._form(key, depth), self._form(item, depth)) for key, item in [*value.items()]]
+            return items, self._form(value.default_factory, depth) if isinstance(value, defaultdict) else None
+        if isinstance(value, list | tuple | deque | UserList | set | frozenset):
             forms = [self._form(item, depth) for item in [*value]]
             return sorted(forms) if isinstance(value, set | frozenset) else forms
-        if isinstance(value, np.ndarray | np.generic):
-            content = self._form(value.tolist(), depth) if value.dtype.hasobject else digest(value.tobytes())
-            return str(value.dtype), value.shape, content
+        if isinstance(value, np.ndarray):  # of objects
+            return value.shape, self._form(value.tolist(), depth)
+        if isinstance(value, BuiltinMethodType | MethodWrapperType):
+            return value.__name__, self._form(value.__self__, depth)
         if isinstance(value, re.Pattern):
             return value.pattern, value.flags
         if isinstance(value, functools.partial):
@@ -198,8 +225,9 @@ class _Walk:
 
     def _object(self, value: Any, depth: int, name: str) -> Any:
         members = dict(getattr(value, "__dict__", ()))
-        if dataclasses.is_dataclass(value):
-            members |= {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        classes = [base for base in type(value).__mro__ if "__slots__" in vars(base)]
+        slots = [key for base in classes for key, item in vars(base).items() if isinstance(item, MemberDescriptorType)]
+        members |= {key: getattr(value, key, None) for key in slots}
         public = {key: item for key, item in members.items() if isinstance(key, str) and key[:1] != "_"}
         kept = {key: item for key, item in public.items() if callable(value) or key in self._mentioned}
         wrapped = self._form(members.get("__wrapped__"), depth)

@@ -43,6 +43,7 @@ def commit_build(driver: Driver, receipts: Sequence[Receipt]) -> Manifest:
     facts = {"settings": plan.settings, "input": plan.fingerprint, "tasks": len(receipts), "skipped": len(skipped)}
     if classes := plan.source.get("classes"):
         facts["classes"] = classes
+        facts |= {"relabelled": True} if any(state.get("relabelled") for state in states) else {}
     return publish_records(store, plan.id, plan.after, plan.settings["format"], states, shards, **facts)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+import warnings
+from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import pyarrow as pa
 
 from shardstream.building.inference.values import to_arrow
-from shardstream.columns.annotations import with_range_indexes
+from shardstream.columns.annotations import range_indexes
 from shardstream.columns.casting import cast
 from shardstream.columns.errors import ConversionError, brief
 from shardstream.columns.extensions import needs_resolving
@@ -35,13 +37,16 @@ def frame_table(frame: Any) -> pa.Table:
     if not is_pandas(frame):
         return without_views(_open_stream(frame).read_all())
     named = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    return pa.Table.from_pandas(frame.reset_index(named) if named else frame, preserve_index=False)
+    try:
+        return pa.Table.from_pandas(frame.reset_index(named) if named else frame, preserve_index=False)
+    except (pa.ArrowException, ValueError, OverflowError) as error:
+        raise SchemaError(f"the frame has no Arrow form ({error}). Give each column one type.") from error
 
 
 def _open_stream(frame: Any) -> pa.RecordBatchReader:
     schema = getattr(frame, "schema", None)
     for name, dtype in schema.items() if isinstance(schema, Mapping) else ():  # as Polars has it
-        if "Int128" in str(dtype):
+        if re.search(r"(?<![\w'])U?Int128", str(dtype)):
             raise SchemaError(f"column {name!r} {WIDE_ADVICE}.")
         if str(dtype) == "Object":  # it would export their addresses
             raise SchemaError(f"column {name!r} holds Python objects, which have no Arrow form. Give it a type.")
@@ -61,12 +66,22 @@ def without_views(table: Any) -> Any:
     return table
 
 
+def warn_of_range_index(table: pa.Table | pa.RecordBatch) -> None:
+    """In memory the range cannot be trusted: it stays as it is when the table is sorted."""
+    if names := [name for name in range_indexes(table.schema.metadata, len(table)) if name not in table.schema.names]:
+        warnings.warn(
+            f"the pandas index {names[0]!r} is no column of this Arrow table, so it is left out. To keep it, pass the "
+            "frame itself, or make the table with preserve_index=True.",
+            stacklevel=2,
+        )
+
+
 def arrow_batches(value: Any) -> Iterable[pa.RecordBatch] | None:
     """The batches of an Arrow batch or table or of a frame, or None for anything else. A stream is not held whole."""
     if is_pandas(value):
         value = frame_table(value)
     if isinstance(value, pa.RecordBatch | pa.Table):
-        value = with_range_indexes(value, 0, len(value))
+        warn_of_range_index(value)
         return value.to_batches() if isinstance(value, pa.Table) else [value]
     return map(without_views, _open_stream(value)) if is_frame(value) else None
 
@@ -101,8 +116,15 @@ def _column(values: Any) -> pa.Array | pa.ChunkedArray:
             f"is the one value {brief(values)}, where a list or array with a value for each row is expected. "
             "A dict is a set of columns here; for records, use --transform or ShardWriter.write."
         )
-    if hasattr(values, "iloc"):
-        return pa.array(values)  # a pandas series, whose missing values are nulls
+    if is_frame(values) or isinstance(values, Set):
+        raise ConversionError(
+            f"is a {type(values).__name__}, where a list or array with a value for each row is expected."
+        )
+    if hasattr(values, "isna"):  # a series, index or array of pandas, whose missing values are nulls
+        try:
+            return pa.array(values, from_pandas=True)
+        except (pa.ArrowException, TypeError, ValueError, OverflowError):
+            return to_arrow(list(values))  # which takes arrays as values, or else names the bad one
     if hasattr(values, "to_frame") and is_frame(frame := values.to_frame()):  # NumPy would make floats of its nulls
         return frame_table(frame).column(0)
     if not hasattr(values, "__array__"):

@@ -25,6 +25,7 @@ from shardstream.building.sources.pieces import Piece
 from shardstream.building.sources.planning import plan_source
 from shardstream.building.tasks import JobSettings
 from shardstream.errors import UsageError
+from shardstream.manifest import Manifest
 from shardstream.storage import Store, expand_lazily
 from shardstream.storage.documents import digest
 from shardstream.storage.locations import parse
@@ -98,7 +99,8 @@ class Input:
             if _inside(out.url, url):
                 raise _overlap(out, url)
 
-    def task_list(self, settings: JobSettings, sizing: Sizing, out: Store) -> TaskList:
+    def task_list(self, settings: JobSettings, sizing: Sizing, out: Store, base: Manifest | None = None) -> TaskList:
+        """`base` is the dataset that this is appended to."""
         declared = None if settings.transform else settings.output.schema
         listing = plan_source(
             self.source,
@@ -107,6 +109,7 @@ class Input:
             piece_bytes=sizing.piece_bytes,
             declared=declared,
             transformed=settings.transform is not None,
+            existing=base.schema if base else (),
         )
         for note in listing.notes:
             warnings.warn(note, stacklevel=2)

@@ -89,7 +89,10 @@ def _one_holds_the_other(one: str, other: str) -> bool:
 
 
 def _column_types(source: Mapping[str, Any]) -> dict[str, Any]:
-    stored = {column["name"]: (column["dtype"], column.get("shape")) for column in source.get("columns", ())}
+    stored = {
+        column["name"]: (column["dtype"], column.get("shape"), column.get("nullable"))
+        for column in source.get("columns", ())
+    }
     resolved = {
         c["name"]: "resolved" for c in source.get("columns", ()) if c.get("metadata", {}).get("extension") in RESOLVED
     }
@@ -163,7 +166,7 @@ class BuildRequest:
             return None
         unrecorded = any(name.endswith("_inputs") and name not in stored for name in self.settings)
         return (
-            "Not compared: installed packages, tensors and private attributes, "
+            "Not compared: installed packages, private attributes, the insides of objects such as tensors, "
             + "the lists and dicts that the code uses (an earlier release made this build), " * unrecorded
             + "and files or environment variables that the code reads, unless --depends-on names them. If one has "
             "changed, build into an empty folder."
@@ -235,7 +238,9 @@ class BuildRequest:
         if manifest and self.key != INDEX_KEY and not self.allow_repeats:
             self._check_no_repeats(manifest)
         if manifest:
-            check_classes(self.store, manifest, self.task_list.source.get("classes", ()), self.settings)
+            classes, from_folders = self.task_list.source.get("classes", ()), "label_from_folder" in self.settings
+            if from_folders or not {"transform", "batch_transform"} & self.settings.keys():  # else the commit will tell
+                check_classes(self.store, manifest, classes, from_folders=from_folders)
         return BuildPlan.of(self.task_list, id, after, self.settings)
 
     def _resumes(self, plan: BuildPlan) -> bool:

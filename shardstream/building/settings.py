@@ -57,12 +57,17 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
         old, new = before.get(name), now.get(name)
         if old == new or (name == "seed" and None in (old, new)):  # that only follows `shuffle`
             continue
-        if name == "depends_on" and old and new:
-            changes.append(f"{_changed(old, new)}, which the build depends on, has changed")
+        if name == "depends_on":
+            edited = _changed(old, new)
+            listed = f"--depends-on named {', '.join(old or ['nothing'])} and now names {', '.join(new or ['nothing'])}"
+            changes.append(f"{edited}, which the build depends on, has changed" if edited else listed)
         elif name.endswith("_inputs"):  # the first release's plans have none, and a change of the code says more
             owner = name.removesuffix("_inputs")
-            if old is not None and new is not None and before.get(f"{owner}_code") == now.get(f"{owner}_code"):
-                changes.append(f"{_changed(old, new)}, which the {owner} uses, has changed")
+            if (edited := _changed(old, new)) and before.get(f"{owner}_code") == now.get(f"{owner}_code"):
+                changes.append(
+                    f"{edited}, which the {owner} uses, has changed (if that does not shape the records, pass "
+                    f"ignore_values=[{edited!r}])"
+                )
         elif not name.endswith("_code"):
             changes.append(f"{name} was {_shown(old)} and is now {_shown(new)}")
         elif before.get(owner := name.removesuffix("_code")) == now.get(owner):
@@ -70,8 +75,9 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> str:
     return "; ".join(changes)
 
 
-def _changed(old: Mapping[str, str], new: Mapping[str, str]) -> str:
-    return next(name for name in {**old, **new} if old.get(name) != new.get(name))
+def _changed(old: Mapping[str, str] | None, new: Mapping[str, str] | None) -> str | None:
+    """A name that both have a digest for, and a different one."""
+    return next((name for name, found in (new or {}).items() if (old or {}).get(name, found) != found), None)
 
 
 def _shown(value: Any) -> str:

@@ -106,7 +106,11 @@ class BuildJob:
                     self._pack(task.packing, converter, emit, report)
                 else:
                     pipeline = self._read(task, converter, emit, report)
-                    receipt = replace(receipt, findings=converter.state(), skipped=pipeline.skipped)
+                    receipt = replace(
+                        receipt,
+                        findings=converter.state() | ({"relabelled": True} if pipeline.relabelled else {}),
+                        skipped=pipeline.skipped,
+                    )
             sink.finish()
         except BaseException:
             sink.discard()
@@ -152,6 +156,7 @@ class BuildJob:
             emit,
             report_if_due,
             trace if task.traced else None,
+            labelled="classes" in self._plan.source,
         )
         report(TaskProgress(0, 0))  # setting up is over
         pieces, done = [Piece(*piece) for piece in self._pages.pieces(task.number)], 0.0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -17,6 +18,7 @@ from shardstream.building.receipts import MAX_REASON_CHARS, Skipped
 from shardstream.building.records import RecordBuffer
 from shardstream.building.sources.base import SourceBatch
 from shardstream.columns.errors import ConversionError
+from shardstream.datasets.classes import LABEL
 from shardstream.errors import BuildError, DataError, SchemaError, ShardstreamError, TransformError
 from shardstream.runtime.limits import exhausted
 from shardstream.workers.usercode import describe_failure
@@ -78,12 +80,15 @@ class Pipeline:
         emit: Emit,
         on_progress: Callable[[float], None],
         on_input: Callable[[str], None] | None = None,
+        *,
+        labelled: bool = False,
     ) -> None:
         self.skipped: list[Skipped] = []
         self.records = 0
         self._transform, self._batched, self._converter = transform, batched, converter
         self._max_errors, self._emit, self._on_progress = max_errors, emit, on_progress
-        self._on_input = on_input
+        self.relabelled = False  # the source is `labelled`, and the transform was not seen to keep each label
+        self._on_input, self._labelled = on_input, labelled
         self._buffer = RecordBuffer()
         self._places: list[Callable[[], str]] = []  # of the records in the buffer
         self._last_place: Callable[[], str] = lambda: "the source"
@@ -119,7 +124,8 @@ class Pipeline:
             step = (share - before) / len(batch)
             for row, record in enumerate(batch.records()):
                 self._share = before + step * (row + 1)
-                self._transform_record(_record_outputs(partial(self._transform, record)), partial(batch.place, row))
+                outputs = _record_outputs(partial(self._transform, record))
+                self._transform_record(self._watching_labels(outputs, record), partial(batch.place, row))
                 self._on_progress(self._share)
             self._flush()  # the places in the buffer keep their whole source batch alive
         self._on_progress(share)
@@ -130,8 +136,28 @@ class Pipeline:
         flush = getattr(self._transform, "flush", None)
         if callable(flush):
             outputs = _batch_outputs if self._batched else _record_outputs
-            self._transform_record(outputs(flush), lambda: f"flush(), after {self._last_place()}")
+            self._transform_record(
+                self._watching_labels(outputs(flush), {}), lambda: f"flush(), after {self._last_place()}"
+            )
             self._flush()
+
+    def _watching_labels(self, outputs: Iterator[Any], given: Any) -> Iterator[Any]:
+        """The source's class names hold for the dataset only if the transform passes its labels on."""
+        if not self._labelled or self.relabelled:
+            return outputs
+        before = _labels(given)  # now, as the transform may change its record in place
+
+        def watch(output: Any) -> Any:
+            after = _labels(output)
+            kept = (
+                before is not None
+                and after is not None
+                and (after == before or not after or len({*after, *before}) == 1)
+            )
+            self.relabelled |= not kept
+            return output
+
+        return map(watch, outputs)
 
     def _transform_failed(self, error: BaseException, place: str, remark: str = "") -> None:
         _refuse_exhaustion(error, place)
@@ -170,7 +196,7 @@ class Pipeline:
         if self._on_input:
             self._on_input(span)
         try:
-            outputs = list(_batch_outputs(partial(transform, batch)))
+            outputs = list(self._watching_labels(_batch_outputs(partial(transform, batch)), batch))
         except (Exception, SystemExit) as error:
             if len(batch) == 1 or not self._max_errors or exhausted(error):
                 self._transform_failed(error, span)
@@ -211,6 +237,16 @@ class Pipeline:
                 spans += [(bad + 1, stop), (start, bad)]
             else:
                 yield start, batch
+
+
+def _labels(records: Mapping[str, Any] | pa.RecordBatch) -> list[int | None] | None:
+    if isinstance(records, pa.RecordBatch):
+        labels = records.column(LABEL) if records.schema.names.count(LABEL) == 1 else None
+        return labels.to_pylist() if labels is not None and pa.types.is_integer(labels.type) else None
+    try:
+        return [None if (label := records[LABEL]) is None else operator.index(label)]
+    except (KeyError, TypeError):
+        return None
 
 
 class _BadOutput(SchemaError):

@@ -47,7 +47,7 @@ class _Watchdog:
         share = f", at about {last.progress.share:.0%} of its input" if last.progress else ""
         warnings.warn(
             f"task {last.task.name} ({self._describe(last.task)}) has shown no progress for {quiet:,.0f} s{share}. "
-            "The transform may hang on an input there. Finished tasks are kept if you stop the build.",
+            "The transform may be slow or hang there. Finished tasks are kept if you stop the build.",
             stacklevel=1,
         )
 

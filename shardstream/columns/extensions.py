@@ -101,6 +101,10 @@ def tensor_of(extension: Extension) -> Tensor | None:
             raise ValueError
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
         raise ConversionError(f"is marked {name}, but its parameters {parameters[:60]!r} give no shape") from None
+    if name.startswith("ray.") and pa.types.is_fixed_size_binary(items.value_type):
+        raise ConversionError(
+            "is a tensor of Ray that holds text as NumPy's padded UTF-32. Write lists of text instead"
+        )
     return Tensor(shape, permutation)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 from shardstream.columns.annotations import class_conflict
 from shardstream.formats.catalog import Catalog
@@ -13,31 +14,54 @@ LABEL = "label"  # the column whose classes a build records
 
 
 def classes_of(manifest: Manifest) -> dict[str, tuple[str, ...]]:
-    """For each column whose classes are known, their names from number 0 on. An append may have added some."""
+    """For each column whose classes are known, their names from number 0 on."""
     found = {column.name: column.metadata.classes for column in manifest.schema if column.metadata.classes}
-    for entry in manifest.history:
-        names, known = entry.get("classes") if isinstance(entry, dict) else None, found.get(LABEL, ())
-        if isinstance(names, list) and len(names) > len(known) and not class_conflict(known, names):
-            found[LABEL] = tuple(map(str, names))
+    entries = [entry for entry in manifest.history if isinstance(entry, dict)]
+    labelled = any(column.name == LABEL for column in manifest.schema)
+    if labelled and entries and entries[0].get("classes") and not entries[0].get("relabelled"):
+        found[LABEL] = _longest(entry for entry in entries if not entry.get("relabelled"))
     return found
+
+
+def source_classes(manifest: Manifest) -> tuple[str, ...]:
+    """The classes that the dataset's sources had, whatever a transform then made of their numbers."""
+    return _longest(entry for entry in manifest.history if isinstance(entry, dict))
+
+
+def _longest(entries: Iterable[Mapping[str, Any]]) -> tuple[str, ...]:
+    """An append may have added classes."""
+    known: tuple[str, ...] = ()
+    for names in (entry.get("classes") for entry in entries):
+        if isinstance(names, list) and len(names) > len(known) and not class_conflict(known, names):
+            known = tuple(map(str, names))
+    return known
 
 
 def renumbering_advice(first: Sequence[str], second: Sequence[str]) -> str:
     names = list(dict.fromkeys([*first, *second]))
-    return f"--classes {','.join(names[:12])}{',...' * (len(names) > 12)}"
+    return (
+        f"Number them alike, with `build --classes {','.join(names[:12])}{',...' * (len(names) > 12)}`. That takes "
+        "class folders or datasets, so build a dataset from any other files first."
+    )
+
+
+def _name(catalog: Catalog) -> str:
+    manifest = catalog.manifest
+    return catalog.home.url if manifest.version else catalog.data.locate(manifest.entries[0]["path"])
 
 
 def warn_of_class_conflicts(catalogs: Sequence[Catalog], columns: Collection[str]) -> None:
     """For sources that are read together, of which `columns` are read."""
-    longest: dict[str, tuple[tuple[str, ...], str]] = {}
+    longest: dict[str, tuple[tuple[str, ...], Catalog]] = {}
     for catalog in catalogs:
         for name, classes in classes_of(catalog.manifest).items():
-            known, url = longest.setdefault(name, (classes, catalog.home.url))
+            known, other = longest.setdefault(name, (classes, catalog))
             if name in columns and (conflict := class_conflict(known, classes)):
                 warnings.warn(
-                    f"{url} and {catalog.home.url} number the classes of {name!r} differently: {conflict}. Build "
-                    f"from each with {renumbering_advice(known, classes)}, and mix those.",
+                    f"{_name(other)} and {_name(catalog)} number the classes of {name!r} differently: {conflict}. "
+                    + renumbering_advice(known, classes),
                     stacklevel=2,
                 )
                 return
-            longest[name] = max((known, url), (classes, catalog.home.url), key=lambda pair: len(pair[0]))
+            if len(classes) > len(known):
+                longest[name] = classes, catalog

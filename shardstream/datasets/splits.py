@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from shardstream.storage import Store
@@ -17,26 +17,41 @@ _SPELLINGS = {
     "evaluation": "eval",
 }
 _USUAL = ("train", "validation", "test", "eval")
-_WORDS = "|".join(sorted([*_SPELLINGS, *_USUAL], key=len, reverse=True))
-_ZEROS = str.maketrans("123456789", "0" * 9)
+_WORD = rf"(?P<word>{'|'.join(sorted([*_SPELLINGS, *_USUAL], key=len, reverse=True))})(?![^\W\d_])"
+_COUNT = r"-(?=\d+-of-\d+[^/]*$)"
+# In the order in which they count. A `variant` makes another split, as in validation_matched.
+_NAMINGS = [
+    re.compile(naming, re.IGNORECASE)
+    for naming in (
+        rf"(?:^|/)(?:(?:\w*split|subset|set|partition)=|partial-)?(?P<spelled>{_WORD}[^/=]*)(?=/)",
+        rf"(?:^|/)(?P<spelled>{_WORD}(?P<variant>_[a-z]\w*)){_COUNT}",
+        rf"(?<![^\W\d_])(?P<spelled>{_WORD})[^/]?(?=[^/]*$)",
+        # These are splits of any name, which count only beside a usual one.
+        r"(?:^|/)(?P<spelled>[^/]+)(?=/data-\d+-of-\d+\.arrow$)",
+        rf"(?P<spelled>\w+)(?:\.[a-z_]+)?{_COUNT}",
+    )
+]
 _ANYWHERE = re.compile("train|val|dev|test", re.IGNORECASE)
-_FOLDER = re.compile(rf"(?:^|/)(?:\w+=|partial-)?({_WORDS})(?:[_-]?(?:\d+|set|data|images))?(?=/)", re.IGNORECASE)
-_FILE = re.compile(rf"(?<![^\W\d_])({_WORDS})(?![^\W\d_])[^/]?(?=[^/]*$)", re.IGNORECASE)
-_COUNTED = re.compile(r"(\w+)(?:\.[a-z_]+)?-(?=\d+-of-\d+[^/]*$)")  # a split of any name, beside a usual one
+_ZEROS = str.maketrans("123456789", "0" * 9)
 
 
 class SplitName(NamedTuple):
     split: str
+    usual: str  # which of the usual splits this is, or is a variant of; "" for none
     spelled: str
-    pattern: str  # takes in this file, and others that are named the same up to here
+    lead: str  # the path up to here
+    is_folder: bool
 
 
 def split_of(path: str) -> SplitName | None:
-    """A file's name counts before its folders', and the last word before earlier ones."""
-    for words, rest in ((_FILE, "*"), (_FOLDER, ""), (_COUNTED, "*")):
-        if found := [*words.finditer(path)]:
-            word = found[-1][1]
-            return SplitName(_SPELLINGS.get(word.lower(), word.lower()), word, path[: found[-1].end()] + rest)
+    """A folder's name counts before the file's, and the last word before earlier ones."""
+    for naming in _NAMINGS:
+        if found := [*naming.finditer(path)]:
+            parts, end = found[-1].groupdict(""), found[-1].end()
+            word = parts.get("word", "").lower()
+            usual = _SPELLINGS.get(word, word)
+            split = usual + parts.get("variant", "") or parts["spelled"]
+            return SplitName(split, usual, parts["spelled"], path[:end], path[end : end + 1] == "/")
     return None
 
 
@@ -45,29 +60,25 @@ def splits_advice(store: Store, paths: Collection[str], named: str = "") -> str 
     unnumbered = set("\0".join(paths).translate(_ZEROS).split("\0"))  # far fewer, as a rule
     if not any(map(_ANYWHERE.search, unnumbered)) or len({n.split for n in map(split_of, unnumbered) if n}) < 2:
         return None
-    splits: dict[str, set[SplitName]] = {}
-    for name in filter(None, map(split_of, paths)):
-        splits.setdefault(name.split, set()).add(name)
+    names = set(filter(None, map(split_of, paths)))
     # Loose files are told apart by folders alone, and a folder of source code may well have a test and a dev.
-    telling = ("train",) if all(path.endswith("/") or not path for path in paths) else _USUAL
-    if (
-        len(splits) < 2
-        or splits.keys().isdisjoint(telling)
-        or all(_is_spelled(names, named) for names in splits.values())
-    ):
+    telling = _USUAL[:1] if all(path.endswith("/") or not path for path in paths) else _USUAL
+    usual = sorted((_USUAL.index(name.usual), name) for name in names if name.usual in telling)
+    if not usual or all(name.spelled in named for name in names):
         return None
-    names = splits.get("train") or splits[min(splits.keys() & _USUAL)]
-    example = min(names)
-    anywhere = (
-        f"**/*{example.spelled}*" if example.pattern.endswith("*") else f"**/{example.pattern.rpartition('/')[2]}/**"
-    )
-    shown = sorted({min(names).spelled for names in splits.values()})
+    shown = sorted({name.split: name.spelled for name in sorted(names, reverse=True)}.values())
+    pattern = _pattern([name for _, name in usual if name.split == usual[0][1].split])
     return (
         f"{store.url} holds the splits {', '.join(shown[:10])}{', ...' * (len(shown) > 10)}, which are read as one. "
-        f"Pick one, as in {store.locate(example.pattern if len(names) == 1 else anywhere)!r}. To merge them on "
-        "purpose, name each in a list."
+        f"Pick one, as in {store.locate(pattern)!r}. To merge them on purpose, name each in a list."
     )
 
 
-def _is_spelled(names: Iterable[SplitName], text: str) -> bool:
-    return all(name.spelled in text for name in names)
+def _pattern(names: list[SplitName]) -> str:
+    """A glob for the files of one split."""
+    first = names[0]
+    if len(names) == 1:
+        return first.lead + "*" * (not first.is_folder)
+    lasts = sorted({name.lead.rpartition("/")[2] for name in names})
+    last = lasts[0] if len(lasts) == 1 else f"{{{','.join(lasts)}}}" if len(lasts) <= 8 else f"*{first.spelled}"
+    return f"**/{last}/**" if first.is_folder else f"**/{last}*"

@@ -18,7 +18,11 @@ from shardstream.storage.locations import parse
 
 # Folders that a table has inside its root: partitions by name or date, Delta's random prefixes and its change feed.
 _INNER_FOLDER = re.compile(r".+=.*|[\d_-]+|[A-Za-z\d]{2}|_change_data")
-_HUDI_FILE = re.compile(r"_\d+-\d+-\d+_\d{14,17}\.\w+$")  # its partitions can have any names
+# Files that are named like these may lie at any depth below their table's root.
+_TELLING_NAMES = {
+    "Hudi": re.compile(r"_\d+-\d+-\d+_\d{14,17}\.\w+$"),
+    "Iceberg": re.compile(r"(^|/)\d{5}-\d+-[0-9a-f]{8}-[0-9a-f-]{27}[\d-]*\.\w+$"),
+}
 _ICEBERG_METADATA = re.compile(r"\.metadata\.json(\.gz)?$")
 
 
@@ -29,9 +33,10 @@ def refuse_tables(store: Store, entries: Sequence[Entry], place: str) -> None:
         return
     root = parse(os.path.realpath(store.url) if store.is_local else store.url)
     top = Store(root._replace(path="" if root.scheme else "/").url, store.options)
-    hudi = any(map(_HUDI_FILE.search, paths))
-    folders = {f"{root.path}/{path}".strip("/").rpartition("/")[0] for path in paths}
-    suspects = {suspect for folder in folders for suspect in _suspects(folder, hudi)}
+    likely = [kind for kind, names in _TELLING_NAMES.items() if any(map(names.search, paths))]
+    folders = {f"{root.path}/{path}".rpartition("/")[0] for path in paths}
+    folders |= set(map(os.path.realpath, folders)) if store.is_local else set()
+    suspects = {suspect for folder in folders for suspect in _suspects(folder.strip("/"), likely)}
     suspects |= {(root.path.strip("/"), kind) for kind in ("Delta", "Hudi", "Iceberg")}
     ordered = sorted(suspects)
     found = top.map(
@@ -52,15 +57,13 @@ def _may_hold_rows(path: str) -> bool:
     return FORMATS[kind].columnar if kind in FORMATS else not suffix_of(path)
 
 
-def _suspects(folder: str, hudi: bool) -> Iterator[tuple[str, str]]:
+def _suspects(folder: str, likely: Sequence[str]) -> Iterator[tuple[str, str]]:
     """The folders, from this one up, that could be the root of a table of each kind."""
     inside = True
     while True:
         parent, _, name = folder.rpartition("/")
-        if inside and "=" not in name:
-            yield folder, "Delta"
-        if hudi or (inside and "=" not in name):
-            yield folder, "Hudi"
+        if "=" not in name:
+            yield from ((folder, kind) for kind in (*likely, *("Delta", "Hudi") * inside))
         if name == "data":
             yield parent, "Iceberg"
         if not folder:

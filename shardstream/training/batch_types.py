@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 _MAX_FIELDS = 4096
+_MAX_TUPLE = 8
 
 
 class BatchTypes:
@@ -19,8 +20,10 @@ class BatchTypes:
     def watch(self, batch: Any) -> None:
         for path, kind in _fields(batch, ()):
             first = self._seen.setdefault(path, kind) if len(self._seen) < _MAX_FIELDS else self._seen.get(path, kind)
-            if (type(first) is not type(kind) or first != kind) and path not in self._warned:
-                self._warned.add(path)
+            if (type(first) is not type(kind) or first != kind) and (
+                name := path[:-1] if len(path) > 1 and type(path[-1]) is int else path
+            ) not in self._warned:
+                self._warned.add(name)
                 _warn(path, first, kind)
 
 
@@ -32,8 +35,9 @@ def _fields(value: Any, path: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...]
             yield from _fields(item, (*path, key))
     elif isinstance(value, (list, tuple)):
         yield path, "list"
-        for number, item in enumerate(() if path else value):  # the fields of records that are tuples
-            yield from _fields(item, (number,))
+        if not path or (len(value) <= _MAX_TUPLE and any(hasattr(item, "dtype") for item in value)):  # from tuples
+            for number, item in enumerate(value):
+                yield from _fields(item, (*path, number))
     elif hasattr(value, "dtype"):
         yield path, value.dtype
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import io
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -30,7 +31,7 @@ from shardstream.training.rank import core_share
 from shardstream.training.replacing import ErrorBudget, Mended, check_count, spare_records
 from shardstream.training.seeding import seeded
 
-_LAZY = (GeneratorType, CoroutineType, AsyncGeneratorType, map, filter, zip)
+_LAZY = (Iterator, CoroutineType, AsyncGeneratorType)
 _ONE_RESULT = (
     "It must return one value for each call, or ranks would run out of batches at different steps. To make several "
     "records of one, yield them from a transform of `shardstream build`."
@@ -134,7 +135,7 @@ class BatchMaker:
             if lacking := exhausted(error):
                 message += f". The process has run out of {lacking}, so the cause may be a leak, and not that record."
             raise TransformError(message) from error
-        if isinstance(value, _LAZY):
+        if type(value) is not dict and isinstance(value, _LAZY) and not isinstance(value, io.IOBase):
             place = self.stream.name_record(order_id)
             raise TransformError(f"the transform returned a {type(value).__name__} for {place}. {_ONE_RESULT}")
         if value is None:
@@ -150,7 +151,7 @@ class BatchMaker:
     def _replaceable(self, error: TransformError) -> str:
         """The message of an error that `max_errors` covers. Any other is raised."""
         cause = error.__cause__
-        if not self.max_errors or cause is None or isinstance(cause, DamagedError) or exhausted(cause):
+        if not self.max_errors or cause is None or isinstance(cause, (DamagedError, MemoryError)) or exhausted(cause):
             raise error
         return str(error)
 
@@ -220,7 +221,7 @@ class BatchMaker:
             None,
             transformed=True,
             tensors=self.output == "torch",
-            watched=self.batch_transform is not None,
+            watched=False,
         )
 
     def _collate(self, records: list[Any]) -> Any:
@@ -267,7 +268,8 @@ class BatchMaker:
             raise TransformError(f"{name} raised {type(error).__name__} on {self._name(chunk)}: {error}") from error
         if result is None:
             raise TransformError(f"{name} returned None for {self._name(chunk)}. It must return the batch.")
-        if name == "batch_transform" and isinstance(result, GeneratorType):
+        # An expression such as (batch[key] for key in keys) is a batch's fields, for the loop to unpack.
+        if isinstance(result, (GeneratorType, CoroutineType, AsyncGeneratorType)) and result.__name__ != "<genexpr>":
             raise TransformError(f"{name} returned a {type(result).__name__} for {self._name(chunk)}. {_ONE_RESULT}")
         return result
 

@@ -159,10 +159,11 @@ def _read(
     maker: BatchMaker, tracker: PositionTracker, progress: LanePass, plan: Plan, rank: int, lane: int
 ) -> Iterator[Any]:
     with Scope() as scope:
+        marks = progress.marks if maker.stream.settings.shuffle else ()  # Lightning cuts validation short, unannounced
         records = maker.records(maker.read(plan, rank, lane, scope), plan, rank, lane)
         for record in islice(records, progress.records % plan.position.topology.batch_size, None):
             progress.records += 1
-            if progress.records in progress.marks:
+            if progress.records in marks:
                 tracker.mark_lane(progress)
             yield record
     progress.finished = True

@@ -83,8 +83,7 @@ class BatchLoader:
         check_output(output, collate_fn=self._collate_fn, device=device, pin_memory=pin_memory)
         refuse_generator_function("batch_transform", batch_transform)
         self._batch_transform, self._output = batch_transform, output
-        own_batches = self._collate_fn is None and batch_transform is None
-        self._types = BatchTypes() if dataset.transform is not None and own_batches else None
+        self._types = BatchTypes() if dataset.transform is not None and self._collate_fn is None else None
         self._pin_memory, self._device = pin_memory, devices.parse_device(device)
         self._totals: Counter[str] = Counter()
         self._waited = 0.0
@@ -161,7 +160,8 @@ class BatchLoader:
         tracker_of(self.dataset).seek(place, whole_number("step", step))
         if running is not None and running.open:
             self._stop_reading(running)
-            running.progress = self._next_pass()
+            received, running.progress = running.progress.steps - running.progress.skipped, self._next_pass()
+            running.progress.skipped = -received  # `dataset.state_dict(steps=n)` goes on counting from iter()
 
     def stats(self) -> dict[str, float]:
         """Totals since the loader was made: records, batches, bytes, requests, retries, replaced, wait_seconds."""

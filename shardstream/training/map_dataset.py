@@ -67,7 +67,9 @@ class ShardedDataset(Dataset[Any]):
         """A record, or a list of them for a slice, several indexes or a mask."""
         if isinstance(index, slice):
             return self._read(range(len(self))[index])
-        if isinstance(index, (str, bytes)) or not (isinstance(index, Sequence) or getattr(index, "shape", ()) != ()):
+        several = isinstance(index, Sequence) or getattr(index, "shape", ()) != ()
+        lone_tensor = hasattr(index, "numel") and index.numel() == 1  # it acts as a number, whatever its shape
+        if isinstance(index, (str, bytes)) or lone_tensor or not several:
             return self._read([index])[0]
         if (indexes := np.asarray(index)).dtype != bool:
             return self._read(list(index))

@@ -67,11 +67,11 @@ def _to_array(values: Any) -> pa.Array:
 def map_tensors(batch: Any, change: Callable[[Any], Any], other: Callable[[Any], Any] = lambda item: item) -> Any:
     """The batch with each of its dense tensors changed, in the same containers. `other` gets all that is neither.
 
-    That includes what has a `to` method and is no mapping, such as a PackedSequence, part of which stays on the CPU.
+    That includes a tuple with a `to` method, such as a PackedSequence, part of which stays on the CPU.
     """
     if isinstance(batch, torch.Tensor):
         return change(batch) if batch.layout == torch.strided and not batch.is_nested else other(batch)
-    if not isinstance(batch, Mapping) and callable(getattr(type(batch), "to", None)):
+    if isinstance(batch, tuple) and callable(getattr(type(batch), "to", None)):
         return other(batch)
     if isinstance(batch, MutableMapping):
         changed = copy.copy(batch)

@@ -35,7 +35,7 @@ class Pass:
     left: int  # batches still to hand over
     records_left: int
     steps: int = 0  # handed over or skipped
-    skipped: int = 0
+    skipped: int = 0  # `steps` less the batches handed over since iter()
     repeats: int = 0  # the steps that an earlier pass took before it was left, if this one goes over them again
 
     @property

@@ -40,11 +40,13 @@ class RankFinder:
         spawned_worker = self._inherited and get_worker_info() and self._pid == os.getpid()
         if known := self.given or (self._inherited if spawned_worker else None):
             return known
-        found = _launched_rank()
+        self._warn_once(found := _launched_rank())
+        return found or Rank(0, 1)
+
+    def _warn_once(self, found: Rank | None) -> None:
         if not self._warned and (doubt := self._doubt(found)):
             self._warned = True
             warnings.warn(doubt, stacklevel=2)
-        return found or Rank(0, 1)
 
     def _doubt(self, found: Rank | None) -> str | None:
         if found is None and (sign := other_processes()):
@@ -53,7 +55,7 @@ class RankFinder:
                 "init_process_group before using the dataset, or give it rank= and world_size=. If each process is a "
                 "job of its own, give rank=0 and world_size=1."
             )
-        if found and found.world_size > 1 and self._measured_alone and _from_local_rank() is not None:
+        if found and found.world_size > 1 and self._measured_alone and _lacks_rank():
             return (
                 f"len() was taken before the launcher had started the other {found.world_size - 1} rank(s), so this "
                 "process got the length of the whole dataset, and the others that of their share. Take it later, as "
@@ -66,7 +68,8 @@ class RankFinder:
         try:
             found = self()
         except _UnknownRank as unknown:
-            return Rank(0, unknown.world_size), Rank(unknown.world_size - 1, unknown.world_size)
+            self._warn_once(first := Rank(0, unknown.world_size))
+            return first, Rank(unknown.world_size - 1, unknown.world_size)
         self._measured_alone |= self.given is None and found.world_size == 1
         return (found,)
 
@@ -103,24 +106,20 @@ def _launched_rank() -> Rank | None:
     names = ("RANK", "WORLD_SIZE")
     rank, world_size = (_from_environment(name) for name in names)
     if rank == 0 and world_size is None:  # some platforms set RANK=0 on a lone process
-        world_size = 1
-    if (local := _from_local_rank()) is not None and world_size:
-        node, node_size = _from_environment("NODE_RANK") or 0, _from_environment("LOCAL_WORLD_SIZE")
-        if node and not node_size:
-            error = _UnknownRank(
-                f"NODE_RANK is {node} and LOCAL_RANK is {local}, but neither RANK nor LOCAL_WORLD_SIZE is set, so the "
-                "rank is unknown. Use the dataset once the process group exists, or give it rank= and world_size=."
-            )
-            error.world_size = world_size
-            raise error
-        return given_rank(node * (node_size or 0) + local, world_size, ("the rank from LOCAL_RANK", "WORLD_SIZE"))
+        return None
+    if _lacks_rank() and world_size and world_size > 1:
+        error = _UnknownRank(
+            f"WORLD_SIZE is {world_size} and LOCAL_RANK is set, as Lightning's launcher does, but there is no RANK "
+            "and no process group yet. Read the dataset once there is, as in a LightningModule's setup, or give it "
+            "rank= and world_size=."
+        )
+        error.world_size = world_size
+        raise error
     return given_rank(rank, world_size, names)
 
 
-def _from_local_rank() -> int | None:
-    """The rank within its node, where a launcher such as Lightning's numbers the nodes and sets no RANK."""
-    counted = _from_environment("RANK") is None and _from_environment("NODE_RANK") is not None
-    return _from_environment("LOCAL_RANK") if counted else None
+def _lacks_rank() -> bool:
+    return _from_environment("RANK") is None and _from_environment("LOCAL_RANK") is not None
 
 
 def core_share(workers: int) -> int:

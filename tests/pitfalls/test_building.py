@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 
 from shardstream import BuildError, SchemaError, Shuffle, TransformError, UsageError
@@ -113,6 +114,15 @@ def test_running_out_of_memory_is_not_the_fault_of_an_input(tmp_path, flag):
 
     with pytest.raises(TransformError, match=r"ran out of memory.*need not be at fault"):
         build(save(tmp_path / "in.jsonl", range(9)), tmp_path / "out", max_errors=9, **{flag: leaking})
+
+
+def test_an_absurd_size_in_one_record_is_its_fault(tmp_path):
+    def transform(row):
+        return {"n": len(np.zeros(10**15 if row["n"] == 3 else 1))}
+
+    assert (
+        build(save(tmp_path / "in.jsonl", range(9)), tmp_path / "out", max_errors=1, transform=transform).skipped == 1
+    )
 
 
 LIMITED = """

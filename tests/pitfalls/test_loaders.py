@@ -51,6 +51,7 @@ def set_all(monkeypatch, text):
         "PMI_RANK=0 PMI_SIZE=2",
         "MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2",
         "HOROVOD_RANK=0 HOROVOD_SIZE=2",
+        "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 RANK=0",
         "PMIX_RANK=3",
         "LOCAL_RANK=1",
     ],
@@ -77,16 +78,16 @@ def test_a_lone_process_or_a_known_rank_earns_none(source, monkeypatch, variable
     assert len(dataset(source)) == records
 
 
-def test_the_variables_of_lightnings_launcher(source, monkeypatch):
-    for variables, rank in [("NODE_RANK=0 LOCAL_RANK=1", 1), ("NODE_RANK=1 LOCAL_RANK=0 LOCAL_WORLD_SIZE=2", 2)]:
-        set_all(monkeypatch, f"WORLD_SIZE=4 {variables}")
-        assert len(loader := StreamLoader(dataset(source))) == 50
-        assert ids(loader) == ids(StreamLoader(dataset(source, rank=rank, world_size=4)))
-    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+@pytest.mark.parametrize(
+    "variables", ["NODE_RANK=0 LOCAL_RANK=0", "NODE_RANK=0 LOCAL_RANK=1", "NODE_RANK=1 LOCAL_RANK=0"]
+)
+def test_the_variables_of_lightnings_launcher_give_the_length_or_one_message(source, monkeypatch, variables):
+    set_all(monkeypatch, f"WORLD_SIZE=3 {variables}")
     loader = StreamLoader(dataset(source))
-    assert len(loader) == 50
-    with pytest.raises(UsageError, match=r"rank is unknown.*rank="):
-        ids(loader)
+    assert len(loader) == len(DataLoader(loader.dataset, 5)) == 67
+    for needs_the_rank in (lambda: ids(loader), lambda: len(dataset(source, even=False))):
+        with pytest.raises(UsageError, match=r"no RANK and no process group.*rank="):
+            needs_the_rank()
 
 
 def test_a_length_from_before_lightning_started_the_other_ranks(source, monkeypatch):
@@ -139,6 +140,16 @@ def test_skip_after_a_failure_on_one_of_several_ranks_points_to_seek(source):
         ids(loader)
     with pytest.warns(UserWarning, match=r"loader.seek\(step\)"):
         loader.skip(1)
+
+
+def test_a_wrappers_count_of_steps_goes_on_through_a_seek(source):
+    loader = StreamLoader(data := dataset(source))
+    for taken, _ in enumerate(islice(loader, 30), 1):
+        if taken in (10, 20):
+            loader.seek({10: 50, 20: 3}[taken])
+        else:
+            assert data.state_dict(steps=taken) == loader.state_dict()
+    assert loader.step == 13
 
 
 def test_seek_goes_back_and_counts_the_steps_from_before_a_resume(source):
@@ -233,6 +244,7 @@ def test_a_field_that_is_a_tensor_in_some_batches_earns_one_warning(source, load
     ("transform", "message"),
     [
         (lambda record: (boxes(record)["boxes"], 1), "field '0'"),
+        (lambda record: {"pair": (1, boxes(record)["boxes"])}, "field 'pair.1'"),
         (lambda record: {"target": {"label": None if record["n"] % 9 == 0 else 1}}, "field 'target.label'"),
         (lambda record: {"x": 0.5 if record["n"] % 9 == 0 else 1}, "'x'.*one dtype"),
     ],
@@ -240,6 +252,15 @@ def test_a_field_that_is_a_tensor_in_some_batches_earns_one_warning(source, load
 def test_other_changes_of_type(source, transform, message):
     with pytest.warns(UserWarning, match=message):
         list(StreamLoader(dataset(source, batch_size=2, transform=transform)))
+
+
+def test_a_batch_transform_may_even_a_field_out_or_unpack_a_batch(source):
+    def count(batch):
+        return {"boxes": torch.tensor([len(each) for each in batch["boxes"]])}
+
+    assert len(list(StreamLoader(dataset(source, batch_size=2, transform=boxes), batch_transform=count))) == 500
+    (numbers,) = next(iter(StreamLoader(dataset(source), batch_transform=lambda batch: (batch[key] for key in ["n"]))))
+    assert len(numbers) == 5
 
 
 def yielding(record):
@@ -256,9 +277,11 @@ def test_a_transform_that_yields_is_refused(source):
             make()
     for loader in (
         StreamLoader(dataset(source, transform=lambda r: yielding(r), max_errors=9)),
+        StreamLoader(dataset(source, transform=lambda r: iter([r]))),
         StreamLoader(dataset(source), batch_transform=lambda b: yielding(b)),
+        StreamLoader(dataset(source), collate_fn=yielding),
     ):
-        with pytest.raises(TransformError, match="returned a generator"):
+        with pytest.raises(TransformError, match=r"returned a (generator|list_iterator)"):
             next(iter(loader))
 
 
@@ -280,7 +303,7 @@ def test_lists_slices_and_masks_give_their_records(source):
     for index in (
         [1, 2, -3],
         np.array([7, 7]),
-        torch.tensor([5]),
+        torch.tensor([5, 1]),
         range(3),
         slice(None, 9, 4),
         slice(5, 2, -1),
@@ -290,7 +313,7 @@ def test_lists_slices_and_masks_give_their_records(source):
         assert [record["n"] for record in data[index]] == np.arange(1000)[
             index if isinstance(index, slice | list) else np.asarray(index)
         ].tolist()
-    assert data[torch.tensor(4)]["n"] == data[np.int64(4)]["n"] == 4
+    assert data[torch.tensor(4)]["n"] == data[torch.tensor([4])]["n"] == data[np.int64(4)]["n"] == 4
     for wrong in ([1000], [True, False]):
         with pytest.raises(IndexError):
             data[wrong]

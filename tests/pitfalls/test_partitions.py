@@ -10,7 +10,7 @@ import pytest
 
 from shardstream import Files, Mix, ShardedDataset, ShardedIterableDataset, Shuffle, StreamLoader
 from tests.inspection.commands import as_json
-from tests.pitfalls.helpers import built, column, index, plain, put, rows, save
+from tests.pitfalls.helpers import build, built, column, index, plain, put, rows, save
 
 EXPECTED = [{"n": 1, "label": 0}, {"n": 2, "label": 0}, {"n": 3, "label": 1}]
 
@@ -74,6 +74,18 @@ def test_a_records_own_value_and_a_declared_type_count_first(tmp_path):
     assert built(tmp_path / "own", tmp_path / "a") == [{"n": 1}]
     folder = partitioned(tmp_path / "t", "csv")
     assert [row["label"] for row in built(folder, tmp_path / "b", column_types="label:string")] == ["0", "0", "1"]
+
+
+@pytest.mark.parametrize(("months", "values"), [(["09", "10"], ["09", "10"]), (["12", "01"], [12, 1])])
+def test_partitions_that_are_appended_one_by_one_have_one_type(tmp_path, months, values):
+    for month in months:
+        build(save(tmp_path / f"month={month}" / "a.jsonl", [1]).parent, tmp_path / "out", append=True)
+    assert column(tmp_path / "out", "month") == values
+    with pytest.warns(
+        UserWarning, match="type of month|column 'day', which the dataset's earlier records lack"
+    ) as caught:
+        build(save(tmp_path / "day=1" / "a.jsonl", [1]).parent, tmp_path / "out", append=True)
+    assert len(caught) == 2
 
 
 def test_programs_that_did_not_get_the_column_still_work(tmp_path):

@@ -34,7 +34,11 @@ def test_a_changed_label_map_is_named(tmp_path, monkeypatch):
 def transforms(value):
     """Ways in which a transform can come by a value. They have the same code for every value."""
     nested, array, pattern = {"a": [{1, value}]}, np.array([value]), re.compile(str(value))
-    settings = argparse.Namespace(scale=value)
+    settings, look_up, ordered = (
+        argparse.Namespace(scale=value),
+        {"a": value}.get,
+        dict.fromkeys("ab" if value == 2 else "ba"),
+    )
     table = {"f": functools.lru_cache(lambda: nested["a"][0])}
 
     class WithClassAttribute:
@@ -53,6 +57,8 @@ def transforms(value):
     return {
         "closure": lambda row: {"n": max(nested["a"][0])},
         "default": lambda row, names=[value]: {"n": names[0]},
+        "order": lambda row: {"n": 2 + list(ordered).index("a")},
+        "built-in method": lambda row: {"n": look_up("a")},
         "array": lambda row: {"n": array[0]},
         "pattern": lambda row: {"n": int(pattern.pattern)},
         "settings": lambda row: {"n": settings.scale},
@@ -99,6 +105,21 @@ def test_what_the_build_itself_changes_or_the_code_ignores_is_no_change(tmp_path
     for state in ("published", "unchanged"):
         assert build(RECORDS, tmp_path / "out", transform=transform, task_size="0.01KB").state == state
     assert len(seen) == 9 and column(tmp_path / "out", "n") == list(range(0, 16, 2))
+
+
+def test_builds_may_share_a_cache_and_a_value_can_be_ignored(tmp_path):
+    def script(started, **options):
+        cache, statistics = {}, {"started": started}
+        train = lambda row: {"n": cache.setdefault(row["n"], 1), "timed": "started" in statistics}  # noqa: E731
+        valid = lambda row: {"n": cache.setdefault(-row["n"], 2)}  # noqa: E731
+        return [
+            build(RECORDS, tmp_path / name, transform=f, **options).state for name, f in [("a", train), ("b", valid)]
+        ]
+
+    assert script(1) == ["published"] * 2 and script(1) == ["unchanged"] * 2
+    with pytest.raises(BuildError, match=r"ignore_values=\['statistics'\]"):
+        script(2)
+    assert script(2, ignore_values=["statistics"]) == ["unchanged"] * 2
 
 
 BLOCKING = """

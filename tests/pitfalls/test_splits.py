@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from shardstream import BuildError, DataError, Files, Mix, ShardedIterableDataset
+from shardstream import BuildError, DataError, Files, Mix, ShardedIterableDataset, UsageError
 from tests.inspection.commands import as_json
 from tests.pitfalls.helpers import build, built, column, index, put, rows, said, save
 
@@ -21,6 +21,9 @@ LAYOUTS = {
         "imdb-unsupervised.tfrecord-00000-of-00001",
     ],
     "folders": ["train/0000.parquet", "train/0001.parquet", "test/0000.parquet"],
+    "variants": ["train_sft-0-of-2.parquet", "train_sft-1-of-2.parquet", "train_z-0-of-1.parquet"],
+    "speech": ["train-clean-100/0.parquet", "train-clean-360/0.parquet", "dev-clean/0.parquet"],
+    "prefixed": ["a/pretrain-train-0.parquet", "b/pretrain-train-0.parquet", "b/pretrain-test-0.parquet"],
     "configs": ["de/train/0.parquet", "en/train/0.parquet", "en/dev/0.parquet"],
 }
 
@@ -70,6 +73,8 @@ def test_one_split_or_splits_merged_by_name_earn_no_warning(tmp_path):
     assert column([f"{folder}/train-*", f"{folder}/validation-*"], "n") == [0, 1, 2]
     assert column(f"{folder}/{{train,validation}}-*", "n") == [0, 1, 2]
     assert len(rows(lay_out(tmp_path / "words", ["train-0.parquet", "contest.parquet", "devices.parquet"]))) == 3
+    assert len(rows(lay_out(tmp_path / "one", ["train/unit-test-0.parquet", "train/web-0.parquet"]))) == 2
+    assert len(rows(lay_out(tmp_path / "logs", ["env=dev/0.parquet", "env=test/0.parquet"]))) == 2
     assert build(photos(tmp_path / "vehicles", "bus", "train"), tmp_path / "out", label_from_folder=True).records == 2
 
 
@@ -120,10 +125,28 @@ def test_classes_that_an_append_added_count_too(tmp_path):
         build(photos(tmp_path / "other", "cat", "dog", "wolf"), out, append=True, label_from_folder=True)
 
 
-def test_a_transform_may_renumber_an_append(pair):
-    with pytest.warns(UserWarning, match="unless the transform renumbers"):
-        build(pair[1], pair[0], append=True, transform=lambda row: row | {"label": 2 * row["label"]})
-    assert labels(pair[0]) == [(0, "cat"), (1, "dog"), (2, "fox")]
+def doubled(row):
+    row["label"] *= 2
+    return row
+
+
+def test_classes_pass_through_a_transform_only_with_their_labels(pair, tmp_path):
+    for number, keeping in enumerate([{"transform": lambda row: [row, row]}, {"batch_transform": lambda batch: batch}]):
+        with pytest.raises(BuildError, match="--classes cat,dog,fox"):
+            build(pair[1], pair[0], append=True, restart=True, **keeping)
+        with pytest.warns(UserWarning, match="number the classes"):
+            rows(Mix({pair[0]: 1, build(pair[1], tmp_path / f"kept{number}", **keeping).url: 1}))
+    renumbered = build(pair[1], tmp_path / "renumbered", transform=doubled).url
+    build([pair[0], renumbered], tmp_path / "both")
+    build(pair[1], pair[0], append=True, restart=True, transform=doubled)
+    assert labels(pair[0]) == labels(tmp_path / "both") == [(0, "cat"), (1, "dog"), (2, "fox")]
+    with pytest.raises(UsageError, match="does not name its classes"):
+        build(renumbered, tmp_path / "again", classes="cat,dog,fox")
+
+
+def test_datasets_without_labels_have_no_classes(pair, tmp_path):
+    a, b = (build(url, f"{url}-bare", transform=lambda row: {"data": row["data"]}).url for url in pair)
+    assert build([a, b], tmp_path / "both").records == build(b, a, append=True).records == 5
 
 
 @pytest.mark.slow
@@ -140,5 +163,8 @@ def test_the_class_labels_of_hugging_face_count(tmp_path):
             ShardedIterableDataset(source)
     with pytest.raises(DataError, match="number the classes of 'label' differently"):
         build(tmp_path / "saved", tmp_path / "out")
+    build(data, tmp_path / "object")
+    with pytest.raises(BuildError, match="numbers them differently"):
+        build(tmp_path / "saved" / "a", tmp_path / "object", append=True)
     build(tmp_path / "saved" / "b", tmp_path / "b")
     assert built(tmp_path / "b", tmp_path / "renumbered", classes="cat,dog,fox") == [{"label": 0}, {"label": 2}]

@@ -41,6 +41,7 @@ def test_a_list_of_partitions_or_a_link_to_one_is_refused_too(delta, tmp_path):
     refused([delta / "day=1", delta / "day=2"], "Delta", tmp_path / "out")
     (tmp_path / "link").symlink_to(delta / "day=2")
     refused(tmp_path / "link", "Delta", tmp_path / "out")
+    refused(tmp_path, "Delta", delta.parent.parent / "out")
 
 
 def test_the_current_files_give_what_deltalake_reads(delta):
@@ -89,6 +90,7 @@ def test_an_iceberg_table_is_refused_from_anywhere(tmp_path):
         ("Hudi", ".hoodie/hoodie.properties", "2024/01/02/a.parquet"),
         ("Hudi", ".hoodie/hoodie.properties", f"americas/brazil/{HUDI_FILE}"),
         ("Iceberg", "metadata/v2.metadata.json", "data/day=2/hour=3/a.parquet"),
+        ("Iceberg", "metadata/v2.metadata.json", "files/00000-0-5c0a3f1e-0000-4000-8000-0123456789ab.parquet"),
         ("Delta", "_delta_log/00000000000000000001.json", "Xy/a.parquet"),
     ],
 )

@@ -36,7 +36,12 @@ def test_a_sample_whose_files_lie_apart_is_refused_with_the_cure(tmp_path, name,
             "images/000.jpg and labels/000.txt",
         ),
         ([sorted(IMAGES + [name.replace(".jpg", "_mask.png") for name in IMAGES])], "000.jpg and 000_mask.png"),
-        ([IMAGES, TEXTS], "No two files make a record together"),
+        ([IMAGES, TEXTS], "000.jpg and 000.txt, and others"),
+        (
+            [["meta.json", "meta.yaml"] + [f"{folder}/{name}" for folder in ("images", "masks") for name in IMAGES]],
+            "images/000.jpg and masks/000.jpg",
+        ),
+        ([["a.py", "b.py", "a.md"]], "a.py and a.md are not neighbours"),
         ([[f"img.{name}" for name in sorted(IMAGES + TEXTS)]], "img.000.jpg each become a column.*replace the dots"),
     ],
 )
@@ -51,6 +56,8 @@ def test_a_grouping_that_was_hardly_meant_is_pointed_out(tmp_path, archives, mes
     ("names", "records"),
     [
         (IMAGES + [f"x{n}.png" for n in range(6)], 26),
+        ([f"cat/{name}" for name in IMAGES] + [f"dog/{name[:3]}.png" for name in IMAGES], 40),
+        ([f"{letter}{n}.{suffix}" for letter, suffix in ("ac", "bh") for n in range(9)], 18),
         (sorted(IMAGES + TEXTS[:5]), 20),
         (sorted(IMAGES + TEXTS) * 2, 40),
         ([f"{n}.{view}.jpg" for n in range(5) for view in range(10)], 5),

@@ -2,8 +2,10 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
+from itertools import islice
 from pathlib import Path
 
 import duckdb
@@ -125,8 +127,12 @@ def test_values_that_do_not_fill_their_shape_raise(tmp_path):
 
 def test_an_index_that_pandas_keeps_as_a_range(tmp_path):
     frame = pd.DataFrame({"v": range(5)}, pd.RangeIndex(100, 110, 2, name="uid"))
-    for found in every_way(pa.Table.from_pandas(frame), tmp_path):
+    ways = every_way(pa.Table.from_pandas(frame), tmp_path)
+    for found in [*islice(ways, 4), built(frame, tmp_path / "frame")]:
         assert found == frame.reset_index().to_dict("records")
+    for _ in range(3):  # in memory, the table may have been sorted since
+        with pytest.warns(UserWarning, match=r"index 'uid' is no column.*preserve_index=True"):
+            assert next(ways) == frame.to_dict("records")
 
 
 def test_files_with_and_without_a_stored_index(tmp_path):
@@ -176,6 +182,8 @@ def test_frames_that_cannot_be_read_say_why(frame, tmp_path):
         build(frame.with_columns(big=pl.lit(1, pl.Int128)), tmp_path / "out")
     with pytest.raises(SchemaError, match="'o' holds Python objects"):
         build(pl.DataFrame({"o": pl.Series([object()], dtype=pl.Object)}), tmp_path / "out")
+    with pytest.raises(SchemaError, match="DataFrame with columns of several types"):
+        build([frame.select("id", "x")] * 2, tmp_path / "out")
     with pytest.raises(shardstream.UsageError, match=r"collect\(\)"):
         build(frame.lazy(), tmp_path / "out")
 
@@ -220,8 +228,11 @@ def test_a_folder_from_save_to_disk(tmp_path):
         rows(tmp_path / "saved")
     datasets.load_from_disk(tmp_path / "saved").map(lambda row: {"id": 0}).shuffle(0)
     for number, source in enumerate([tmp_path / "saved", f"{tmp_path}/saved/*.arrow"]):
-        with pytest.warns(UserWarning, match=r"state.json does not list, such as cache-"):
+        with pytest.warns(UserWarning, match="caches of Hugging Face"):
             assert built(source, tmp_path / f"out{number}") == data.to_list()
+    shutil.copytree(tmp_path / "saved", tmp_path / "cached", ignore=shutil.ignore_patterns("state.json"))
+    with pytest.warns(UserWarning, match="caches of Hugging Face"):
+        assert built(tmp_path / "cached", tmp_path / "from-cache") == data.to_list()
     (tmp_path / "saved" / "data-00001-of-00002.arrow").unlink()
     with pytest.raises(DataError, match=r"data-00001-of-00002.arrow is missing"):
         build(tmp_path / "saved", tmp_path / "part")
@@ -239,6 +250,18 @@ def test_a_dict_is_one_record_and_write_batch_takes_columns(tmp_path):
             with pytest.raises(SchemaError, match=message):
                 writer.write_batch(wrong)
     assert rows(tmp_path / "out") == [{"a": [1, 2], "b": [0.5]}, {"a": [3, 4], "b": [1.5]}, {"a": [5, BIG], "b": []}]
+
+
+def test_the_columns_of_pandas_keep_their_values(tmp_path):
+    ids, when = pd.array([BIG, None], dtype="Int64"), pd.date_range("2024-01-01", periods=2, tz="Asia/Tokyo")
+    with ShardWriter(tmp_path / "out", "parquet") as writer:
+        writer.write_batch({"a": ids, "b": pd.Categorical(ids), "when": when, "x": pd.Series(list(TENSORS[:2]))})
+        for wrong in (pd.Series([1, "a"]), {1, 2}, pd.DataFrame({"a": [1]})):
+            with pytest.raises(SchemaError, match="column 'a'"):
+                writer.write_batch({"a": wrong})
+    table = pq.read_table(tmp_path / "out").to_pydict()
+    assert table["a"] == table["b"] == [BIG, None] and table["when"] == list(when)
+    assert column(tmp_path / "out", "x") == TENSORS[:2].tolist()
 
 
 def test_a_column_of_128_bit_integers_matters_only_when_chosen(tmp_path):

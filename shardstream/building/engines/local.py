@@ -111,7 +111,9 @@ class Processes:
             )
         else:
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-            cause = f"crashed ({how}){at}. Check the transform on that input"
+            cause = f"crashed ({how}){at}. Check " + (
+                "the transform on that input" if place else "how the transform is set up, and that input"
+            )
         return BuildError(
             f"task {task.name} ({self._job.describe(task)}) was tried {MAX_ATTEMPTS} times, and its worker {cause}, "
             "then run the same command again."

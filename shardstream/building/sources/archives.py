@@ -9,6 +9,7 @@ from __future__ import annotations
 import io
 import re
 import tarfile
+import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
@@ -24,6 +25,7 @@ from shardstream.storage import Entry, is_junk
 KEY = "key"
 
 _MAX_HEADER_BYTES = 2**20  # long names and extended attributes
+_CHANCE_CLASHES = 3  # of names, between files that may have nothing to do with each other
 _MAX_REMEMBERED = 2**19  # samples, whose files must not come again
 _EXAMINED_MEMBERS, _EXAMINED_BYTES = 50_000, 2**28  # of the first and the last file, for signs of a wrong grouping
 _NAME = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)
@@ -91,17 +93,19 @@ def _members(stream: InputStream, start: int, stop: int) -> Iterator[tuple[int, 
 
 
 def _together(stream: InputStream, start: int, stop: int) -> Iterator[tuple[int, str, str, tarfile.TarInfo]]:
-    """`_members`, but it raises where a sample's files lie apart. A name that comes again whole is another sample."""
+    """`_members`, but it raises if samples' files lie apart. A name that comes again whole is another sample."""
     seen: dict[str, frozenset[str]] = {}
     shared: dict[frozenset[str], frozenset[str]] = {}
-    last, suffixes = "", set[str]()
+    last, suffixes, apart = "", set[str](), list[str]()
 
     def close_sample() -> None:
         if (earlier := seen.get(last)) and earlier.isdisjoint(suffixes):
-            raise DataError(
-                f"{stream.name}: {last}.{min(earlier)} and {last}.{min(suffixes)} are not neighbours, so they would "
-                "become separate records. Pack the files in the order of their names, with `tar --sort=name`."
+            apart.append(
+                f"{stream.name}: {last}.{min(earlier)} and {last}.{min(suffixes)} are not neighbours, so they make "
+                "separate records. Pack the files in the order of their names, with `tar --sort=name`."
             )
+            if len(apart) > _CHANCE_CLASHES:
+                raise DataError(apart[0])
         if suffixes and len(seen) < _MAX_REMEMBERED:
             seen[last] = shared.setdefault(own := frozenset(suffixes), own)
 
@@ -112,6 +116,8 @@ def _together(stream: InputStream, start: int, stop: int) -> Iterator[tuple[int,
         suffixes |= {suffix} - {""}
         yield offset, key, suffix, member
     close_sample()
+    if apart:
+        warnings.warn(apart[0], stacklevel=2)
 
 
 def _first_samples(planning: Planning, entry: Entry) -> Samples:

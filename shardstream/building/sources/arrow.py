@@ -7,6 +7,7 @@ where that batch is: its number in a file, and its byte offset in a stream.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -37,6 +38,7 @@ from shardstream.storage import Entry, Store
 FILE_MAGIC = b"ARROW1"
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
 _STATE = "state.json"
+_CACHE = re.compile(r"(^|/)cache-[0-9a-f]{16}(_\d+_of_\d+)?\.arrow$")
 _HEAD_BYTES = 2**20  # enough for a schema
 
 
@@ -49,6 +51,8 @@ class _ArrowFile:
         refuse_lfs_pointer(head, self._name)
         if head.startswith(b"FEA1"):
             raise DataError(f"{self._name} is Feather of version 1. Read it with pyarrow, and save it again.")
+        if entry.path.lower().endswith((".gz", ".zst", ".bz2", ".xz")):
+            raise DataError(f"{self._name} is compressed whole, and Arrow files are read in parts. Decompress it.")
         self.is_file = head.startswith(FILE_MAGIC)
         try:
             self._reader = (pa.ipc.open_file if self.is_file else pa.ipc.open_stream)(source)
@@ -139,18 +143,18 @@ def plan(planning: Planning) -> list[Piece]:
 
 
 def _saved_files(store: Store, entries: Sequence[Entry], notes: list[str]) -> Sequence[Entry]:
-    """Beside the files that `save_to_disk` lists, later calls of `map`, `filter` and `shuffle` leave their caches."""
+    """Beside a dataset's own files, later calls of `map`, `filter` and `shuffle` leave their caches."""
     folders = sorted({entry.path[: entry.path.rfind("/") + 1] for entry in entries})
     listed = dict(zip(folders, store.map(lambda folder: _listed_files(store, folder), folders), strict=True))
 
     def is_saved(entry: Entry) -> bool:
         names = listed[entry.path[: entry.path.rfind("/") + 1]]
-        return names is None or entry.path in names
+        return entry.path in names if names is not None else not _CACHE.search(entry.path)
 
     kept = [entry for entry in entries if is_saved(entry)] or entries
     if len(kept) < len(entries):
         example = next(entry.path for entry in entries if not is_saved(entry))
-        notes.append(f"Left out {len(entries) - len(kept)} file(s) that {_STATE} does not list, such as {example}.")
+        notes.append(f"Left out {len(entries) - len(kept)} file(s) that are caches of Hugging Face, such as {example}.")
     absent = {path for names in listed.values() for path in names or ()} - {entry.path for entry in entries}
     if lost := next((path for path in sorted(absent) if store.stat(path) is None), None):
         raise DataError(f"{store.locate(lost)} is missing, though {_STATE} lists it. Copy or save the dataset again.")

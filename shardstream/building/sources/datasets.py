@@ -105,7 +105,7 @@ def _new_labels(catalogs: Sequence[Catalog], planning: Planning) -> list[list[in
         elif conflict := class_conflict(classes, own):
             raise DataError(
                 f"{catalogs[found.index(classes)].home.url} and {catalog.home.url} number their classes differently: "
-                f"{conflict}. To renumber them, add {renumbering_advice(classes, own)}."
+                f"{conflict}. {renumbering_advice(classes, own)}"
             )
     planning.facts |= {"classes": list(classes)} if classes else {}
     numbers = {name: number for number, name in enumerate(classes)}
@@ -158,19 +158,26 @@ class DatasetReader(SourceReader):
                 window.seal()
                 batch = to_batch(window.take(slice(count)), self.schema)
                 if "labels" in self.spec:
-                    batch = _renumbered(batch, self.spec["labels"], self.store.url)
+                    batch = _renumbered(
+                        batch, self.spec["labels"], self.options.numbered_classes((), ""), self.store.url
+                    )
                 place = record_places(name, base + start)
                 yield SourceBatch(batch, place, size * count // records, self.schema)
 
 
-def _renumbered(batch: pa.RecordBatch, labels: Sequence[int], place: str) -> pa.RecordBatch:
-    """A negative label marks a record that has no class, and stays."""
+def _renumbered(batch: pa.RecordBatch, labels: Sequence[int], classes: Sequence[str], place: str) -> pa.RecordBatch:
+    """`labels` has the place in `classes` of each old number. A negative one stands for no class, and stays."""
+    error = DataError(f"{place}: its {LABEL!r} does not hold the numbers of its classes. Renumber in a transform.")
     old = batch.column(LABEL) if LABEL in batch.schema.names else pa.nulls(0)
-    numbers = old.fill_null(-1).to_numpy() if pa.types.is_signed_integer(old.type) else None
-    if numbers is None or numbers.max() >= len(labels):
-        raise DataError(f"{place}: its {LABEL!r} does not hold the numbers of its classes. Renumber in a transform.")
-    new = pa.array(np.where(numbers < 0, numbers, np.take(labels, np.maximum(numbers, 0))), mask=null_mask(old))
-    return batch.set_column(batch.schema.get_field_index(LABEL), LABEL, cast(new, old.type))
+    if not pa.types.is_signed_integer(old.type) or (numbers := old.fill_null(-1).to_numpy()).max() >= len(labels):
+        raise error
+    numbers = np.where(numbers < 0, numbers, np.take(labels, np.maximum(numbers, 0)))
+    # The first release noted a source's classes even where a transform had changed their numbers.
+    names, named = batch.column("class").to_pylist() if "class" in batch.schema.names else (), set(classes)
+    if any(n >= 0 and str(name) in named and classes[n] != str(name) for n, name in zip(numbers, names, strict=False)):
+        raise error
+    new = cast(pa.array(numbers, mask=null_mask(old)), old.type)
+    return batch.set_column(batch.schema.get_field_index(LABEL), LABEL, new)
 
 
 class MergingReader:

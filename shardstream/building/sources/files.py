@@ -39,7 +39,11 @@ def plan(planning: Planning) -> list[Piece]:
 def _note_split_classes(planning: Planning) -> None:
     """A lone `train` may be a class beside `bus`, but not where all classes are splits or another is one too."""
     classes = planning.facts["classes"]
-    splits = [name for name in classes if split_of(f"{name}/")]
+    splits = [
+        name
+        for name in classes
+        if (found := split_of(f"{name}/")) and found.spelled.lower().rstrip("0123456789_-").isalpha()
+    ]
     if len(splits) >= min(2, len(classes)):
         planning.notes.append(
             f"The classes {', '.join(splits)} look like splits. If they are, build each on its own, as from "

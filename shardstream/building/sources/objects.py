@@ -9,12 +9,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardstream.building.frames import frame_table, is_frame
+from shardstream.building.frames import frame_table, is_frame, warn_of_range_index
 from shardstream.building.inference import Converter
 from shardstream.building.records import RecordBuffer
 from shardstream.building.sources.base import BATCH_BYTES, BATCH_ROWS, OnError, SourceBatch
 from shardstream.building.sources.pieces import Piece, even_pieces, merged
-from shardstream.columns.annotations import class_labels, range_indexes, with_range_indexes
+from shardstream.columns.annotations import class_labels
 from shardstream.datasets.classes import LABEL
 from shardstream.errors import DataError, SchemaError, TransformError, UsageError
 from shardstream.storage import Entry
@@ -115,9 +115,12 @@ def plan(source: Any, sizing: Callable[[int], int]) -> tuple[dict[str, Any], lis
     else:
         facts, stamp = {"kind": "object"}, _content_stamp(dataset)
     if isinstance(dataset, pa.Table):
-        indexes = [name for name in range_indexes(dataset.schema.metadata, count) if name not in dataset.schema.names]
-        facts |= {"implied": indexes} if indexes else {}
-        facts |= {"classes": list(names)} if (names := class_labels(dataset.schema.metadata).get(LABEL)) else {}
+        warn_of_range_index(dataset)
+        classes = class_labels(dataset.schema.metadata).get(LABEL)
+    else:  # as a dataset of Hugging Face has them
+        features = getattr(dataset, "features", None)
+        classes = getattr(features.get(LABEL), "names", None) if isinstance(features, Mapping) else None
+    facts |= {"classes": list(map(str, classes))} if classes else {}
     entry = Entry(type(dataset).__name__, count, stamp)
     return facts, even_pieces(entry, count, weight, max(1, sizing(weight)))
 
@@ -154,7 +157,7 @@ class ObjectReader:
 
     def __init__(self, spec: Mapping[str, Any], held: Any) -> None:
         self._code, self._held = spec.get("code"), held
-        self._name, self._has_index = self._code or _UNNAMED, bool(spec.get("implied"))
+        self._name = self._code or _UNNAMED
 
     @cached_property
     def _dataset(self) -> Any:
@@ -179,8 +182,6 @@ class ObjectReader:
     def _table(self, piece: Piece) -> Iterator[SourceBatch]:
         start, rows = piece.start, piece.stop - piece.start
         for batch in self._dataset.slice(start, rows).to_batches(max(1, BATCH_BYTES * rows // piece.weight)):
-            if self._has_index:
-                batch = with_range_indexes(batch, start, piece.size).replace_schema_metadata()
             if len(batch):
                 yield self._batch(batch, range(start, start + len(batch)), piece)
                 start += len(batch)

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
+
+import pyarrow as pa
 
 from shardstream.building.sources.base import OnError, SourceBatch, SourceReader, record_values
 from shardstream.building.sources.pieces import Piece, Planning
@@ -13,11 +16,26 @@ from shardstream.errors import SchemaError
 from shardstream.formats.partitions import partition_array, with_partitions
 
 
-def partition_columns(planning: Planning) -> Schema:
-    """With the type that the user gave, or else the one that all of a column's values are spelt as."""
-    found = with_partitions((), planning.store.url, (entry.path for entry in planning.entries))
-    given = {name: column.dtype for name, column in planning.declared.items() if not column.shape}
-    return tuple(replace(column, dtype=given.get(column.name, column.dtype)) for column in found)
+def partition_columns(planning: Planning, existing: Schema) -> Schema:
+    """With the type that the user gave, or else the dataset's, or else the one that all of the values are spelt as.
+
+    So month=09 and month=10, appended one by one, are of one type.
+    """
+    paths = sorted({entry.path[: entry.path.rfind("/") + 1] for entry in planning.entries})
+    columns, held = [], {column.name: column for column in existing}
+    for column in with_partitions((), planning.store.url, paths):
+        if (given := planning.declared.get(column.name)) and not given.shape:
+            column = replace(column, dtype=given.dtype)
+        elif (given := held.get(column.name)) and not given.shape and not pa.types.is_null(given.dtype):
+            with suppress(SchemaError):
+                partition_array(retyped := replace(column, dtype=given.dtype), paths)
+                column = retyped
+        elif existing and not planning.transformed:
+            planning.notes.append(
+                f"The folders give a column {column.name!r}, which the dataset's earlier records lack."
+            )
+        columns.append(column)
+    return tuple(columns)
 
 
 class PartitionedReader(SourceReader):

@@ -75,10 +75,12 @@ def plan_source(
     piece_bytes: int | Callable[[int], int],
     declared: Schema | None = None,
     transformed: bool = False,
+    existing: Schema = (),
 ) -> SourcePlan:
     """List a source and cut it into pieces.
 
     `piece_bytes` may be a function of the whole source's weight. `declared` gives types to the input's columns.
+    `existing` has those of the dataset that this is appended to.
     """
     sizing = piece_bytes if callable(piece_bytes) else lambda _: piece_bytes
     if objects.is_object(source) or (usercode.is_spec(source) and not os.path.exists(source)):
@@ -107,7 +109,7 @@ def plan_source(
     _check_listing(store, entries, source, kind, options)
     facts = {"kind": kind, "root": store.url, "typed": [column.name for column in typed if column != OTHERS]}
     planning = Planning(store, entries, options, sizing, facts=facts, notes=notes, **wanted)
-    if folders := partition_columns(planning):
+    if folders := partition_columns(planning, existing):
         facts["partitions"] = [column.to_json() for column in folders]
     pieces = _KINDS[kind][0](planning)
     if not pieces or (kind != "files" and not any(entry.size for entry in entries)):

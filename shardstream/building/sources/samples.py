@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import combinations
+from typing import NamedTuple
 
 Samples = dict[str, set[str]]  # the suffixes under each key, in one tar file
 
 _PICTURES = frozenset({"jpg", "jpeg", "png", "gif", "bmp", "webp", "tif", "tiff"})
 _SOUNDS = frozenset({"wav", "flac", "mp3", "ogg", "opus", "m4a"})
+_ANNOTATION = re.compile(r"mask|label|annot|seg|depth|target|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
+_ENDING = re.compile(r"(?<=\d)[_-][^\W\d]+$")
+_COMPARED_SORTS = 64
 _FEW = 4  # less is no pattern
 _RULE = "A record is the neighbouring files of one tar whose paths agree up to the first dot of the name."
 
 
 def grouping_notes(archives: Sequence[Samples]) -> list[str]:
     samples = [sample for archive in archives for sample in archive.items()]
-    found = _dotted_names(samples) or _lone_files(samples)
+    found = _dotted_names(samples) or _separated(samples)
     return [f"{found} {_RULE}"] if found else []
 
 
@@ -32,21 +38,37 @@ def _dotted_names(samples: Sequence[tuple[str, set[str]]]) -> str | None:
     )
 
 
-def _lone_files(samples: Sequence[tuple[str, set[str]]]) -> str | None:
-    """As in images/1.jpg and labels/1.txt, or 1.jpg and 1_mask.png: files of several kinds, none of which pair up."""
-    if any(len(suffixes) > 1 for _, suffixes in samples):
-        return None
-    keys: dict[str, list[str]] = {}
-    for key, (suffix,) in samples:
-        keys.setdefault(suffix, []).append(key)
-    kinds = sorted((suffix for suffix in keys if len(keys[suffix]) >= _FEW), key=lambda suffix: -len(keys[suffix]))[:2]
-    if len(kinds) < 2:
-        return None
-    one_medium = any(medium.issuperset(kinds) for medium in (_PICTURES, _SOUNDS))
-    if one_medium and len(keys[kinds[0]]) != len(keys[kinds[1]]):  # the same thing, in several formats
-        return None
-    first, second = (f"{min(keys[suffix])}.{suffix}" for suffix in kinds)
-    return (
-        f"No two files make a record together, so {first} and {second}, for instance, each give one that is half null. "
-        "If they belong together, give them one folder and name, and pack them with `tar --sort=name`."
-    )
+class _Sort(NamedTuple):
+    """What records of one sort share, such as all the masks."""
+
+    folder: str
+    ending: str
+    suffixes: frozenset[str]
+
+
+def _separated(samples: Sequence[tuple[str, set[str]]]) -> str | None:
+    """As in images/1.jpg and labels/1.txt, or 1.jpg and 1_mask.png: two sorts of record that have the same names."""
+    sorts: dict[_Sort, dict[str, str]] = {}
+    for key, suffixes in samples:
+        folder, _, name = key.rpartition("/")
+        stem = _ENDING.sub("", name)
+        sorts.setdefault(_Sort(folder, name[len(stem) :], frozenset(suffixes)), {})[stem] = f"{key}.{min(suffixes)}"
+    largest = sorted(sorts, key=lambda sort: -len(sorts[sort]))[:_COMPARED_SORTS]
+    for one, other in combinations(largest, 2):
+        shared = sorts[one].keys() & sorts[other].keys()
+        if len(shared) >= max(_FEW, 0.9 * len(sorts[other])) and _belong_together(one, other):
+            return (
+                f"{sorts[one][min(shared)]} and {sorts[other][min(shared)]}, and others like them, become separate "
+                "records. If they belong together, give them one folder and name and differing suffixes, and pack them "
+                "with `tar --sort=name`."
+            )
+    return None
+
+
+def _belong_together(one: _Sort, other: _Sort) -> bool:
+    """Class folders have the same names too, as in cat/1.jpg and dog/1.png."""
+    if any(medium >= one.suffixes | other.suffixes for medium in (_PICTURES, _SOUNDS)):
+        return bool(_ANNOTATION.search(one.folder + one.ending)) != bool(
+            _ANNOTATION.search(other.folder + other.ending)
+        )
+    return one.suffixes.isdisjoint(other.suffixes)

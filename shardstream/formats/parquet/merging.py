@@ -76,8 +76,8 @@ def _classes(versions: _Versions) -> tuple[str, ...]:
     for (_, metadata), path in versions.items():
         if conflict := class_conflict(longest.classes, metadata.classes):
             warnings.warn(
-                f"{first} and {path} number the classes of {column.name!r} differently: {conflict}. Build each apart "
-                "with the same --classes, or write them with one ClassLabel.",
+                f"{first} and {path} number the classes of {column.name!r} differently: {conflict}. Write them with "
+                "one ClassLabel, or build a dataset from each and merge those with --classes.",
                 stacklevel=2,
             )
             return ()
