@@ -96,14 +96,11 @@ def build(
 
     check_writable(store)
     given.check_apart_from(store)
+    ignored = [ignore_values] if isinstance(ignore_values, str) else ignore_values
     with ExitStack() as stack:
-        live, ignored = (
-            _live_code(given, settings).items(),
-            [ignore_values] if isinstance(ignore_values, str) else ignore_values,
-        )
-        dependencies: dict[str, Any] = {
-            f"{name}_inputs": stack.enter_context(values_used(code, ignored)) for name, code in live
-        }
+        dependencies: dict[str, Any] = {}
+        for name, code in _live_code(given, settings).items():
+            dependencies[f"{name}_inputs"] = stack.enter_context(values_used(code, ignored))
         dependencies["depends_on"] = file_digests(depends_on, storage_options)
         request = BuildRequest(
             store,
@@ -123,8 +120,9 @@ def build(
         if placement.engine == "local" and placement.workers is None and _needs_one_process(settings, sizing):
             placement.workers = 1
         job, light = BuildJob(store, plan, settings), sizing.plain and sum(plan.weights) < LIGHT_BYTES
-        runner, watched = placement.start(job, plain=sizing.plain, light=light), None if sizing.plain else job.describe
-        driver = Driver(store, plan, runner, placement.share, report, settings.max_errors, watched)
+        runner = placement.start(job, plain=sizing.plain, light=light)
+        describe = None if sizing.plain else job.describe
+        driver = Driver(store, plan, runner, placement.share, report, settings.max_errors, describe)
         return driver.finish("building", partial(commit_build, driver))
 
 

@@ -91,6 +91,12 @@ def _is_users(path: str | None) -> bool:
     )
 
 
+def _is_users_class(kind: type) -> bool:
+    """One from a notebook has no module file, so its functions count too."""
+    files = [item.__code__.co_filename for item in [*vars(kind).values()] if isinstance(item, FunctionType)]
+    return any(map(_is_users, [*files, getattr(sys.modules.get(kind.__module__), "__file__", None)]))
+
+
 def _codes(code: CodeType) -> Iterator[CodeType]:
     yield code
     for inner in code.co_consts:
@@ -168,21 +174,19 @@ class _Walk:
         if isinstance(value, MethodType):
             return self._form(value.__func__, depth), self._form(value.__self__, depth, name)
         if isinstance(value, staticmethod | classmethod | property | functools.cached_property):
-            return self._form(
-                next(getattr(value, key) for key in ("__func__", "fget", "func") if hasattr(value, key)), depth
-            )
+            inner = next(getattr(value, key) for key in ("__func__", "fget", "func") if hasattr(value, key))
+            return self._form(inner, depth)
         if isinstance(value, FunctionType):
             return self._function(value, depth)
         if isinstance(value, type):
             return self._class(value, depth)
         if isinstance(value, ModuleType):
-            own = _is_users(vars(value).get("__file__"))
-            return self._members(
-                {key: item for key, item in [*vars(value).items()] if own and key in self._mentioned}, depth, None
-            )
+            members = dict(vars(value)) if _is_users(vars(value).get("__file__")) else {}
+            return self._members({key: item for key, item in members.items() if key in self._mentioned}, depth, None)
         return self._object(value, depth, name)
 
     def _members(self, members: Mapping[str, Any], depth: int, lead: str | None) -> Any:
+        """Their joint form. With a `lead` there is none, and each is noted under its own name after that text."""
         if lead is None:
             return sorted((key, self._form(item, depth)) for key, item in members.items())
         for key, item in members.items():
@@ -210,17 +214,10 @@ class _Walk:
         return [(code.co_code, code.co_names) for code in codes], constants, wrapped
 
     def _class(self, kind: type, depth: int) -> str:
-        for base in kind.__mro__:
-            members = dict(vars(base))
-            if any(
-                isinstance(item, FunctionType) and _is_users(item.__code__.co_filename) for item in members.values()
-            ) or _is_users(getattr(sys.modules.get(base.__module__), "__file__", None)):
-                kept = {
-                    key: item
-                    for key, item in members.items()
-                    if key[0] != "_" or isinstance(item, FunctionType | staticmethod | classmethod)
-                }
-                self._members(kept, depth, f"{base.__name__}.")
+        methods = (FunctionType, staticmethod, classmethod)
+        for base in filter(_is_users_class, kind.__mro__):
+            kept = {key: item for key, item in [*vars(base).items()] if key[0] != "_" or isinstance(item, methods)}
+            self._members(kept, depth, f"{base.__name__}.")
         return kind.__qualname__
 
     def _object(self, value: Any, depth: int, name: str) -> Any:

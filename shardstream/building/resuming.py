@@ -89,14 +89,12 @@ def _one_holds_the_other(one: str, other: str) -> bool:
 
 
 def _column_types(source: Mapping[str, Any]) -> dict[str, Any]:
-    stored = {
-        column["name"]: (column["dtype"], column.get("shape"), column.get("nullable"))
-        for column in source.get("columns", ())
-    }
-    resolved = {
-        c["name"]: "resolved" for c in source.get("columns", ()) if c.get("metadata", {}).get("extension") in RESOLVED
-    }
-    return dict.fromkeys(source.get("implied", ()), "implied") | stored | resolved
+    """For each column of a planned source, something that differs if its values do."""
+    types: dict[str, Any] = dict.fromkeys(source.get("implied", ()), "implied")
+    for column in source.get("columns", ()):
+        stored = column["dtype"], column.get("shape"), column.get("nullable")
+        types[column["name"]] = "resolved" if column.get("metadata", {}).get("extension") in RESOLVED else stored
+    return types
 
 
 @dataclass

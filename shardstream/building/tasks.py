@@ -106,11 +106,8 @@ class BuildJob:
                     self._pack(task.packing, converter, emit, report)
                 else:
                     pipeline = self._read(task, converter, emit, report)
-                    receipt = replace(
-                        receipt,
-                        findings=converter.state() | ({"relabelled": True} if pipeline.relabelled else {}),
-                        skipped=pipeline.skipped,
-                    )
+                    findings = converter.state() | ({"relabelled": True} if pipeline.relabelled else {})
+                    receipt = replace(receipt, findings=findings, skipped=pipeline.skipped)
             sink.finish()
         except BaseException:
             sink.discard()

@@ -148,13 +148,7 @@ class Pipeline:
         before = _labels(given)  # now, as the transform may change its record in place
 
         def watch(output: Any) -> Any:
-            after = _labels(output)
-            kept = (
-                before is not None
-                and after is not None
-                and (after == before or not after or len({*after, *before}) == 1)
-            )
-            self.relabelled |= not kept
+            self.relabelled |= not _labels_kept(before, _labels(output))
             return output
 
         return map(watch, outputs)
@@ -247,6 +241,12 @@ def _labels(records: Mapping[str, Any] | pa.RecordBatch) -> list[int | None] | N
         return [None if (label := records[LABEL]) is None else operator.index(label)]
     except (KeyError, TypeError):
         return None
+
+
+def _labels_kept(before: list[int | None] | None, after: list[int | None] | None) -> bool:
+    if before is None or after is None:
+        return False
+    return after == before or not after or len({*after, *before}) == 1
 
 
 class _BadOutput(SchemaError):

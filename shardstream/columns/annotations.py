@@ -59,8 +59,7 @@ def _class_labels(text: bytes) -> dict[str, tuple[str, ...]]:
 
 def class_conflict(first: Sequence[str], second: Sequence[str]) -> str | None:
     """The first number that two lists of classes give different meanings, in words. A list may extend the other."""
-    pairs = enumerate(zip(first, second, strict=False))
-    return next(
-        (f"{number} is {one!r} in one and {other!r} in the other" for number, (one, other) in pairs if one != other),
-        None,
-    )
+    for number, (one, other) in enumerate(zip(first, second, strict=False)):
+        if one != other:
+            return f"{number} is {one!r} in one and {other!r} in the other"
+    return None

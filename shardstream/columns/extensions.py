@@ -30,10 +30,8 @@ from shardstream.columns.schema import MAX_NESTING, is_list
 _NAME, _PARAMETERS = b"ARROW:extension:name", b"ARROW:extension:metadata"
 _BOOL = "arrow.bool8"
 _FIXED_TENSOR, _VARIABLE_TENSOR = "arrow.fixed_shape_tensor", "arrow.variable_shape_tensor"
-_RAY_TENSORS, _RAY_VARIABLE_TENSOR = (
-    ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2"),
-    "ray.data.arrow_variable_shaped_tensor",
-)
+_RAY_TENSORS = ("ray.data.arrow_tensor", "ray.data.arrow_tensor_v2")
+_RAY_VARIABLE_TENSOR = "ray.data.arrow_variable_shaped_tensor"
 RESOLVED = (_BOOL, _FIXED_TENSOR, _VARIABLE_TENSOR, *_RAY_TENSORS, _RAY_VARIABLE_TENSOR)
 _PLAIN = ("datasets.features.features.Array", "pandas.interval")  # their parameters only repeat what the values show
 _PICKLED = "ray.data.arrow_pickled_object"
@@ -93,11 +91,8 @@ def tensor_of(extension: Extension) -> Tensor | None:
             if not all(type(size) is int and 0 <= size < 2**31 for size in shape):
                 raise ValueError
         permutation = tuple((isinstance(stated, dict) and stated.get("permutation")) or range(len(shape)))
-        if (
-            not is_list(items)
-            or len(shape) > MAX_NESTING
-            or sorted(map(repr, permutation)) != sorted(map(repr, range(len(shape))))
-        ):
+        each_axis_once = sorted(map(repr, permutation)) == sorted(map(repr, range(len(shape))))  # 1.0 is no axis
+        if not is_list(items) or len(shape) > MAX_NESTING or not each_axis_once:
             raise ValueError
     except (AttributeError, LookupError, TypeError, ValueError, OverflowError, RecursionError):
         raise ConversionError(f"is marked {name}, but its parameters {parameters[:60]!r} give no shape") from None
@@ -125,7 +120,8 @@ def _extensions(field: pa.Field, depth: int = 0) -> list[Extension]:
     """Those of a field and of all that it holds."""
     own = extension_of(field)
     inner = _children(own.storage if own else field.type) if depth <= MAX_NESTING else []
-    return [*[own] * (own is not None), *(found for child in inner for found in _extensions(child, depth + 1))]  # type: ignore[list-item]
+    held = [found for child in inner for found in _extensions(child, depth + 1)]
+    return [own, *held] if own else held
 
 
 def needs_resolving(field: pa.Field) -> str:
@@ -133,10 +129,8 @@ def needs_resolving(field: pa.Field) -> str:
 
     A tensor that is the whole field, and whose stored order is its own, is left to `cast`, which need not copy it.
     """
-    if (
-        isinstance(dtype := field.type, pa.FixedShapeTensorType)
-        and not Tensor((), tuple(dtype.permutation or ())).is_permuted
-    ):
+    dtype = field.type
+    if isinstance(dtype, pa.FixedShapeTensorType) and not Tensor((), tuple(dtype.permutation or ())).is_permuted:
         return ""
     return next((found.name for found in _extensions(field) if found.name in RESOLVED), "")
 
@@ -188,12 +182,8 @@ def _shaped(stored: pa.Array, tensor: Tensor) -> pa.Array:
     else:
         shapes = np.tile(np.array(tensor.shape, np.int64), (len(lists), 1))
     counts, items = list_lengths(lists), lists.flatten()
-    lists_made = np.maximum(shapes, 1).prod(axis=1, dtype=float)
-    wrong = (
-        (shapes.prod(axis=1, dtype=float) != counts)
-        | (shapes < 0).any(axis=1)
-        | (lists_made > np.maximum(counts, 2**20))
-    )
+    absurd = np.maximum(shapes, 1).prod(axis=1, dtype=float) > np.maximum(counts, 2**20)  # as in [2**30, 2**30, 0]
+    wrong = (shapes.prod(axis=1, dtype=float) != counts) | (shapes < 0).any(axis=1) | absurd
     if wrong.any():
         raise ConversionError(f"holds {counts[wrong][0]} values for a tensor of shape {shapes[wrong][0].tolist()}")
     if tensor.is_permuted and len(lists):

@@ -16,6 +16,7 @@ from shardstream.formats.traits import FORMATS
 from shardstream.storage import Entry, Store
 from shardstream.storage.locations import parse
 
+_MARKERS = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata"}  # the folder that each keeps its log in
 # Folders that a table has inside its root: partitions by name or date, Delta's random prefixes and its change feed.
 _INNER_FOLDER = re.compile(r".+=.*|[\d_-]+|[A-Za-z\d]{2}|_change_data")
 # Files that are named like these may lie at any depth below their table's root.
@@ -37,12 +38,9 @@ def refuse_tables(store: Store, entries: Sequence[Entry], place: str) -> None:
     folders = {f"{root.path}/{path}".rpartition("/")[0] for path in paths}
     folders |= set(map(os.path.realpath, folders)) if store.is_local else set()
     suspects = {suspect for folder in folders for suspect in _suspects(folder.strip("/"), likely)}
-    suspects |= {(root.path.strip("/"), kind) for kind in ("Delta", "Hudi", "Iceberg")}
-    ordered = sorted(suspects)
-    found = top.map(
-        lambda suspect: _is_table(top, *suspect, lone_file=len(entries) == 1 and suspect[0] == root.path.strip("/")),
-        ordered,
-    )
+    own = root.path.strip("/")
+    ordered = sorted(suspects | {(own, kind) for kind in _MARKERS})
+    found = top.map(lambda each: _is_table(top, *each, lone_file=len(entries) == 1 and each[0] == own), ordered)
     for (folder, kind), is_table in zip(ordered, found, strict=True):
         if is_table:
             raise DataError(
@@ -72,9 +70,8 @@ def _suspects(folder: str, likely: Sequence[str]) -> Iterator[tuple[str, str]]:
 
 
 def _is_table(top: Store, folder: str, kind: str, *, lone_file: bool) -> bool:
-    marker = {"Delta": "_delta_log", "Hudi": ".hoodie", "Iceberg": "metadata"}[kind]
     try:
-        names = (entry.path for entry in top.walk(f"{folder}/{marker}", depth=1))
+        names = (entry.path for entry in top.walk(f"{folder}/{_MARKERS[kind]}", depth=1))
         if kind == "Iceberg":
             return any(map(_ICEBERG_METADATA.search, names))
         if kind == "Delta" and lone_file:  # a table of one file and one commit has had nothing deleted

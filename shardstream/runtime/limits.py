@@ -41,9 +41,8 @@ def exhausted(error: BaseException | None) -> str | None:
             return f"open files (its limit, `ulimit -n`, is {open_file_limit()})"
         if number in (errno.ENOSPC, errno.EDQUOT):
             return "disk space"
-        if isinstance(error, RuntimeError) and (
-            found := [what for text, what in _MESSAGES.items() if text in str(error)]
-        ):
-            return found[0]
+        for text, lacking in _MESSAGES.items():
+            if isinstance(error, RuntimeError) and text in str(error):
+                return lacking
         error = error.__cause__ or error.__context__
     return None

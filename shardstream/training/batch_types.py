@@ -20,9 +20,10 @@ class BatchTypes:
     def watch(self, batch: Any) -> None:
         for path, kind in _fields(batch, ()):
             first = self._seen.setdefault(path, kind) if len(self._seen) < _MAX_FIELDS else self._seen.get(path, kind)
-            if (type(first) is not type(kind) or first != kind) and (
-                name := path[:-1] if len(path) > 1 and type(path[-1]) is int else path
-            ) not in self._warned:
+            if type(first) is type(kind) and first == kind:
+                continue
+            name = path[:-1] if len(path) > 1 and type(path[-1]) is int else path  # one warning for a list's items
+            if name not in self._warned:
                 self._warned.add(name)
                 _warn(path, first, kind)
 

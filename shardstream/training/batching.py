@@ -216,13 +216,7 @@ class BatchMaker:
 
     @cached_property
     def _default_collate(self) -> Collate:
-        return Collate(
-            self.stream,
-            None,
-            transformed=True,
-            tensors=self.output == "torch",
-            watched=False,
-        )
+        return Collate(self.stream, None, transformed=True, tensors=self.output == "torch", watched=False)
 
     def _collate(self, records: list[Any]) -> Any:
         batch = self._default_collate(records)

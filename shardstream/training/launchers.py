@@ -32,12 +32,8 @@ def other_processes() -> str | None:
         if number.isdecimal() and (int(number) > 0 or (count.isdecimal() and int(count) > 1)):
             shown = ", ".join(f"{name}={os.environ[name].strip()}" for name in names if name in os.environ)
             return f"{launcher} has started several processes ({shown})"
-    jax = sys.modules.get("jax.distributed")
-    if (
-        jax is not None
-        and getattr(jax, "is_initialized", bool)()
-        and (processes := sys.modules["jax"].process_count()) > 1
-    ):
+    jax_started = getattr(sys.modules.get("jax.distributed"), "is_initialized", lambda: False)()
+    if jax_started and (processes := sys.modules["jax"].process_count()) > 1:
         return f"JAX runs on {processes} processes (see jax.process_index())"
     return None
 

@@ -136,7 +136,8 @@ class PositionTracker:
         """The pass that would start now. Nothing is used up until it delivers or skips a batch."""
         rank, plan = self.rank().rank, self.order.plan(self.upcoming.on(self.topology(workers)))
         revision, left = self._shared.revision, (plan.steps_left(rank), plan.records_left(rank))
-        return Pass(plan.position, revision, rank, workers, *left, repeats=self._left[1] * (self._left[0] == revision))
+        repeats = self._left[1] if self._left[0] == revision else 0
+        return Pass(plan.position, revision, rank, workers, *left, repeats=repeats)
 
     def is_current(self, last: Pass) -> bool:
         """Whether no new position has been set since that pass began or finished."""

@@ -108,13 +108,9 @@ def _unwrap(value: Any) -> Any:
             f"holds a value of type {name}, {brief(value)}, which cannot be stored. "
             "Convert it to a number, text, bytes, an array, a list or a dict."
         )
-    if (
-        hasattr(value, "to_arrow")
-        and hasattr(value, "null_count")
-        and not hasattr(value, "columns")
-        and value.null_count()
-    ):
-        return value.to_list()  # a series of Polars
+    polars_series = hasattr(value, "to_arrow") and hasattr(value, "null_count") and not hasattr(value, "columns")
+    if polars_series and value.null_count():
+        return value.to_list()
     if hasattr(type(value), "columns") and len(set(map(str, getattr(value, "dtypes", ())))) > 1:
         raise ConversionError(
             f"holds a {name} with columns of several types, which one array would round. Join the frames into one "

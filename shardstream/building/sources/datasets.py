@@ -158,9 +158,8 @@ class DatasetReader(SourceReader):
                 window.seal()
                 batch = to_batch(window.take(slice(count)), self.schema)
                 if "labels" in self.spec:
-                    batch = _renumbered(
-                        batch, self.spec["labels"], self.options.numbered_classes((), ""), self.store.url
-                    )
+                    classes = self.options.numbered_classes((), self.store.url)
+                    batch = _renumbered(batch, self.spec["labels"], classes, self.store.url)
                 place = record_places(name, base + start)
                 yield SourceBatch(batch, place, size * count // records, self.schema)
 

@@ -58,9 +58,8 @@ def _note_unseen_keys(planning: Planning) -> None:
         return  # reading reports it, where it can be skipped
     folders = [column["name"] for column in planning.facts.get("partitions", ())]
     for name in planning.facts["typed"]:
-        if name not in folders and not any(
-            json.dumps(name, ensure_ascii=escaped).encode() in head for escaped in (False, True)
-        ):
+        spellings = (json.dumps(name, ensure_ascii=escaped).encode() for escaped in (False, True))
+        if name not in folders and not any(spelling in head for spelling in spellings):
             planning.notes.append(f"--column-types names {name!r}, which the start of {entry.path} lacks. Check it.")
 
 

@@ -36,9 +36,8 @@ def plan(planning: Planning) -> list[Piece]:
     schema = merge(described)
     own_types = [column for column in schema if planning.transformed and column.encoding.startswith(MIXED)]
     readable = planning.readable(tuple(column for column in schema if column not in own_types))
-    select(
-        readable, [column.name for column in readable if column.is_unreadable or not planning.transformed]
-    )  # raises or warns
+    checked = [column.name for column in readable if column.is_unreadable or not planning.transformed]
+    select(readable, checked)  # for its errors and warnings
     planning.take_columns([column for column in schema if column in own_types or column in readable])
     steps = planning.steps(sum(shard_weight(found.shard) for found in described))
     pieces = []

@@ -45,6 +45,10 @@ class _Sort(NamedTuple):
     ending: str
     suffixes: frozenset[str]
 
+    @property
+    def is_annotation(self) -> bool:
+        return _ANNOTATION.search(self.folder + self.ending) is not None
+
 
 def _separated(samples: Sequence[tuple[str, set[str]]]) -> str | None:
     """As in images/1.jpg and labels/1.txt, or 1.jpg and 1_mask.png: two sorts of record that have the same names."""
@@ -68,7 +72,5 @@ def _separated(samples: Sequence[tuple[str, set[str]]]) -> str | None:
 def _belong_together(one: _Sort, other: _Sort) -> bool:
     """Class folders have the same names too, as in cat/1.jpg and dog/1.png."""
     if any(medium >= one.suffixes | other.suffixes for medium in (_PICTURES, _SOUNDS)):
-        return bool(_ANNOTATION.search(one.folder + one.ending)) != bool(
-            _ANNOTATION.search(other.folder + other.ending)
-        )
+        return one.is_annotation != other.is_annotation
     return one.suffixes.isdisjoint(other.suffixes)

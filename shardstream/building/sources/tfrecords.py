@@ -13,6 +13,7 @@ from shardstream.building.sources.base import BATCH_BYTES, OnError, SourceBatch,
 from shardstream.building.sources.datasets import to_batch
 from shardstream.building.sources.pieces import TO_END, Cutter, Piece, Planning
 from shardstream.building.sources.streams import InputStream, StreamReader
+from shardstream.columns.schema import Schema
 from shardstream.errors import DataError
 from shardstream.formats import Description
 from shardstream.formats.tfrecord import layout, merge, sniff
@@ -76,13 +77,9 @@ def plan(planning: Planning) -> list[Piece]:
     described = [found for _, _, found in scanned]
     pieces = planning.final_pieces([(pieces, seekable) for pieces, seekable, _ in scanned])
     opaque = next((found.shard.path for found in described if found.findings["features"] is None), None)
-    schema = (
-        (layout.RECORD_COLUMN,)
-        if as_bytes
-        else ()
-        if opaque
-        else layout.refuse_mixed(planning.readable(merge(described)))
-    )
+    schema: Schema = (layout.RECORD_COLUMN,)
+    if not as_bytes:
+        schema = () if opaque else layout.refuse_mixed(planning.readable(merge(described)))
     if pieces and not schema:
         raise DataError(
             f"{planning.store.locate(opaque or pieces[0].path)}: the records are not tf.train.Example or "

@@ -18,9 +18,8 @@ from shardstream.errors import SchemaError
 from shardstream.formats import Description
 from shardstream.formats.partitions import partition_column, partition_values
 
-_Versions = dict[
-    tuple[Column, ColumnMetadata], str
-]  # the forms that a column has, each with the first file that has it
+# The forms that a column has, each with the first file that has it.
+_Versions = dict[tuple[Column, ColumnMetadata], str]
 
 
 def merge(described: Sequence[Description]) -> Schema:

@@ -100,10 +100,8 @@ def written_columns(stored: Schema, footer: Footer, leaves: Sequence[Leaf], path
         except (ConversionError, SchemaError) as error:
             written, extension = _unsupported(column.name, path, f"it {error}"), ""
         numbers = footer.leaves[column.name]
-        if any(
-            leaves[n].width == _INTERVAL_BYTES and footer.metadata.schema.column(n).converted_type == "INTERVAL"
-            for n in numbers
-        ):
+        suspects = [number for number in numbers if leaves[number].width == _INTERVAL_BYTES]
+        if any(footer.metadata.schema.column(number).converted_type == "INTERVAL" for number in suspects):
             extension = "Parquet's INTERVAL"
         unsure = column.nullable and not any(leaves[number].has_nulls() for number in numbers)
         metadata = ColumnMetadata(extension, labels.get(column.name, ()), unsure_nulls=unsure)

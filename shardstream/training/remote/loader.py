@@ -22,6 +22,7 @@ DEFAULT_LANES = 8  # it shapes the order, so it cannot follow the size of the cl
 MAX_WORKERS = 10_000
 
 _NO_TIMEOUT = 1e8  # for the loader's own waits: the pool has deadlines that allow for retries
+_ATTRIBUTES = ("batch_size", "sampler", "batch_sampler", "drop_last", "collate_fn", "generator", "steps_left", "step")
 _STREAM_METHODS = ("state_dict", "load_state_dict", "skip", "seek", "stats", "set_epoch")
 
 
@@ -119,16 +120,7 @@ class RemoteDataLoader:
             self._loader = MapLoader(self._order, workers, device)
 
     def __getattr__(self, name: str) -> Any:
-        if name in (
-            "batch_size",
-            "sampler",
-            "batch_sampler",
-            "drop_last",
-            "collate_fn",
-            "generator",
-            "steps_left",
-            "step",
-        ):
+        if name in _ATTRIBUTES:
             return getattr(self._order, name)
         why = ": only a ShardedIterableDataset gives it one" if name in _STREAM_METHODS else ""
         raise AttributeError(f"this RemoteDataLoader has no {name}{why}.")
