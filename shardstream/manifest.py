@@ -250,8 +250,12 @@ def latest_version(store: Store, folder: str = "") -> int:
             raise DataError(f"{store.url}: the server claims to hold every file it is asked for. Check the URL.")
         return store.stat(folder + manifest_path(version)) is not None
 
-    listed = listed_versions(store, folder)
-    present = _last_in_run(exists, max(listed or [0]))  # a listing may lag, as on a network disk
+    if listed := listed_versions(store, folder):
+        try:
+            return _last_in_run(exists, listed[-1])  # a listing may lag, as on a network disk
+        except AccessError:  # some servers answer so for a missing key, if only some prefixes may be listed
+            return listed[-1]
+    present = _last_in_run(exists, 0)
     while listed is None and exists(present + 2):
         present = _last_in_run(exists, present + 2)
     return present
