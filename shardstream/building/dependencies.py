@@ -70,14 +70,14 @@ def values_used(target: Any, ignored: Collection[str]) -> Iterator[dict[str, str
 
     What the block does to those values is their state, and will not be taken for a change by the user.
     """
-    before = _Walk.of(target, ignored)
+    before = _ValueHasher.of(target, ignored)
     settled = {name: _before_build.get((name, found), found) for name, found in sorted(before.items())}
     values = list(settled.items())
     rest = {"another value": digest(repr(values[MAX_NAMES:]).encode())} if len(values) > MAX_NAMES else {}
     try:
         yield dict(values[:MAX_NAMES]) | rest
     finally:
-        for name, left in _Walk.of(target, ignored).items():
+        for name, left in _ValueHasher.of(target, ignored).items():
             if before.get(name, left) != left:
                 _before_build[name, left] = settled[name]
         while len(_before_build) > _MAX_REMEMBERED:
@@ -116,7 +116,7 @@ def _data_form(value: Any) -> str | None:
     return None
 
 
-class _Walk:
+class _ValueHasher:
     """Follows the user's own functions to all that they name.
 
     Of a module, or an object that cannot be called, only the attributes that some function mentions count. Parsed

@@ -26,7 +26,7 @@ from shardstream.datasets.tables import refuse_tables
 from shardstream.errors import DamagedError, DataError, UsageError
 from shardstream.formats.traits import FORMATS, SHARD_FORMATS
 from shardstream.manifest import META_DIR, latest_version, read_manifest
-from shardstream.storage import Entry, Store, expand, printable
+from shardstream.storage import Entry, Store, expand, folder_of, printable
 from shardstream.storage.locations import parse
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -44,7 +44,7 @@ def find_shards(source: Source, options: Mapping[str, Any] | None = None) -> tup
     if not isinstance(source, (str, os.PathLike)) and not source:
         raise UsageError("the list of shards is empty. Check the pattern that made it.")
     store, listed = expand(source, options)
-    refuse_tables(store, unnamed(store, listed, source), place)
+    refuse_tables(store, matched_files(store, listed, source), place)
     listed = [entry for entry in listed if not _NEVER_SHARDS.search(entry.path)]
     if not listed:
         raise DataError(f"{place} holds no files. Check the path, or write a dataset there with `shardstream build`.")
@@ -79,7 +79,7 @@ def _items(source: Source) -> Sequence[str | os.PathLike[str]]:
     return [source] if isinstance(source, (str, os.PathLike)) else source
 
 
-def unnamed(store: Store, entries: Sequence[Entry], source: Source) -> list[Entry]:
+def matched_files(store: Store, entries: Sequence[Entry], source: Source) -> list[Entry]:
     """The files that a folder or a pattern took in, as opposed to those that the source names one by one."""
     named = {parse(item).url.removeprefix(store.url).lstrip("/") for item in _items(source)}
     return [entry for entry in entries if entry.path not in named]
@@ -120,7 +120,7 @@ def refuse_dataset_among(source: Source, dataset: str) -> NoReturn:
 def refuse_unpublished(store: Store, entries: Sequence[Entry], source: Source) -> None:
     """Beside a dataset's shards lie those of lost attempts and unfinished builds. Only its manifest tells which."""
     built = [entry.path for entry in entries if _BUILT_NAME.search(entry.path)]
-    folders = {path[: path.rfind("/") + 1] for path in built}
+    folders = {folder_of(path) for path in built}
     if isinstance(source, (str, os.PathLike)) and not store.is_web:  # such as a folder above indexed ones
         folders |= {entry.path.partition("/")[0] + "/" for entry in entries if re.match("[^/=]+/", entry.path)}
 

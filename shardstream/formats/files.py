@@ -31,7 +31,7 @@ from shardstream.manifest import Shard
 from shardstream.native.kernels import OFFSET_BITS
 from shardstream.runtime.memory import Allocate, from_heap
 from shardstream.runtime.threads import Map
-from shardstream.storage import Entry, Store
+from shardstream.storage import Entry, Store, folder_of
 from shardstream.storage.documents import digest
 
 SCHEMA: Schema = (Column("path", pa.string()), Column("data", pa.binary()))
@@ -73,9 +73,7 @@ def _describe_page(number: int, entries: Sequence[Entry]) -> Description:
         decoded={"path": len(names), "data": int(sizes.sum())},
         index=digest(stored),
     )
-    return Description(
-        shard, {shard.index_path: stored}, {entry.path[: entry.path.rfind("/") + 1] for entry in entries}
-    )
+    return Description(shard, {shard.index_path: stored}, {folder_of(entry.path) for entry in entries})
 
 
 class _ListingPage(NamedTuple):

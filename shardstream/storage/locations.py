@@ -76,6 +76,11 @@ def parse(url: str | os.PathLike[str]) -> Location:
     return Location(scheme, host, path.strip("/"), login, query)
 
 
+def folder_of(path: str) -> str:
+    """The path up to and including its last slash, so that a name can be added. It is empty for a bare name."""
+    return path[: path.rfind("/") + 1]
+
+
 def printable(text: str | os.PathLike[str]) -> str:
     """`text` without the user:password and the query string of any URL in it."""
     return _QUERY.sub(r"\1", _LOGIN.sub("", os.fspath(text)))

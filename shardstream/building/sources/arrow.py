@@ -33,7 +33,7 @@ from shardstream.columns.wide_integers import WIDE_ADVICE, narrowed
 from shardstream.datasets.classes import LABEL
 from shardstream.errors import DamagedError, DataError, SchemaError, ShardstreamError
 from shardstream.formats import refuse_lfs_pointer
-from shardstream.storage import Entry, Store
+from shardstream.storage import Entry, Store, folder_of
 
 FILE_MAGIC = b"ARROW1"
 _STREAM_END = b"\xff\xff\xff\xff\0\0\0\0"
@@ -144,11 +144,11 @@ def plan(planning: Planning) -> list[Piece]:
 
 def _saved_files(store: Store, entries: Sequence[Entry], notes: list[str]) -> Sequence[Entry]:
     """Beside a dataset's own files, later calls of `map`, `filter` and `shuffle` leave their caches."""
-    folders = sorted({entry.path[: entry.path.rfind("/") + 1] for entry in entries})
+    folders = sorted({folder_of(entry.path) for entry in entries})
     listed = dict(zip(folders, store.map(lambda folder: _listed_files(store, folder), folders), strict=True))
 
     def is_saved(entry: Entry) -> bool:
-        names = listed[entry.path[: entry.path.rfind("/") + 1]]
+        names = listed[folder_of(entry.path)]
         return entry.path in names if names is not None else not _CACHE.search(entry.path)
 
     kept = [entry for entry in entries if is_saved(entry)] or entries

@@ -14,6 +14,7 @@ from shardstream.building.sources.pieces import Piece, Planning
 from shardstream.columns.schema import Column, Schema
 from shardstream.errors import SchemaError
 from shardstream.formats.partitions import partition_array, with_partitions
+from shardstream.storage import folder_of
 
 
 def partition_columns(planning: Planning, existing: Schema) -> Schema:
@@ -21,7 +22,7 @@ def partition_columns(planning: Planning, existing: Schema) -> Schema:
 
     So month=09 and month=10, appended one by one, are of one type.
     """
-    paths = sorted({entry.path[: entry.path.rfind("/") + 1] for entry in planning.entries})
+    paths = sorted({folder_of(entry.path) for entry in planning.entries})
     columns, held = [], {column.name: column for column in existing}
     for column in with_partitions((), planning.store.url, paths):
         if (given := planning.declared.get(column.name)) and not given.shape:
@@ -47,7 +48,7 @@ class PartitionedReader(SourceReader):
         self._columns = [Column.from_json(stored) for stored in self.spec["partitions"]]
 
     def read(self, pieces: Sequence[Piece], on_error: OnError) -> Iterator[SourceBatch]:
-        for folder, together in groupby(pieces, lambda piece: piece.path[: piece.path.rfind("/") + 1]):
+        for folder, together in groupby(pieces, lambda piece: folder_of(piece.path)):
             try:
                 arrays = {column: partition_array(column, [folder]) for column in self._columns}
             except SchemaError as error:

@@ -18,16 +18,16 @@ from shardstream.building.sources.pieces import Piece, Planning
 from shardstream.building.sources.tables import source as tables
 from shardstream.columns.schema import Schema
 from shardstream.datasets.finding import (
+    matched_files,
     name_source,
     refuse_unpublished,
-    unnamed,
     warn_of_merged_splits,
     warn_of_repeats,
 )
 from shardstream.datasets.tables import refuse_tables
 from shardstream.errors import DataError, UsageError
 from shardstream.formats.traits import SHARD_FORMATS
-from shardstream.storage import Entry, Store, expand
+from shardstream.storage import Entry, Store, expand, folder_of
 from shardstream.workers import usercode
 
 SPEC_VERSION = 1
@@ -103,7 +103,7 @@ def plan_source(
     if not listed:
         raise DataError(f"{name_source(source)} holds no files. Check the path; hidden files are left out.")
     if options.input_format != "files" and not options.label_from_folder:
-        refuse_tables(store, unnamed(store, listed, source), name_source(source))
+        refuse_tables(store, matched_files(store, listed, source), name_source(source))
     kind, entries, notes = kinds.choose(store, listed, options)
     _check_options(kind, options)
     _check_listing(store, entries, source, kind, options)
@@ -125,7 +125,7 @@ def _check_listing(store: Store, entries: Sequence[Entry], source: Any, kind: st
         refuse_unpublished(store, entries, source)
     warn_of_repeats(store, entries)
     if not options.label_from_folder:  # which has its own words for that
-        paths = {entry.path[: entry.path.rfind("/") + 1] if kind == "files" else entry.path for entry in entries}
+        paths = {folder_of(entry.path) if kind == "files" else entry.path for entry in entries}
         warn_of_merged_splits(store, paths, source)
 
 

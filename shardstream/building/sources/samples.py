@@ -14,7 +14,7 @@ _PICTURES = frozenset({"jpg", "jpeg", "png", "gif", "bmp", "webp", "tif", "tiff"
 _SOUNDS = frozenset({"wav", "flac", "mp3", "ogg", "opus", "m4a"})
 _ANNOTATION = re.compile(r"mask|label|annot|seg|depth|target|(?<![a-z])gt(?![a-z])", re.IGNORECASE)
 _ENDING = re.compile(r"(?<=\d)[_-][^\W\d]+$")
-_COMPARED_SORTS = 64
+_COMPARED_PATTERNS = 64
 _FEW = 4  # less is no pattern
 _RULE = "A record is the neighbouring files of one tar whose paths agree up to the first dot of the name."
 
@@ -38,8 +38,8 @@ def _dotted_names(samples: Sequence[tuple[str, set[str]]]) -> str | None:
     )
 
 
-class _Sort(NamedTuple):
-    """What records of one sort share, such as all the masks."""
+class _Pattern(NamedTuple):
+    """How a group of records is named, such as all the masks."""
 
     folder: str
     ending: str
@@ -51,25 +51,25 @@ class _Sort(NamedTuple):
 
 
 def _separated(samples: Sequence[tuple[str, set[str]]]) -> str | None:
-    """As in images/1.jpg and labels/1.txt, or 1.jpg and 1_mask.png: two sorts of record that have the same names."""
-    sorts: dict[_Sort, dict[str, str]] = {}
+    """As in images/1.jpg and labels/1.txt, or 1.jpg and 1_mask.png: two groups of records that have the same names."""
+    groups: dict[_Pattern, dict[str, str]] = {}
     for key, suffixes in samples:
         folder, _, name = key.rpartition("/")
         stem = _ENDING.sub("", name)
-        sorts.setdefault(_Sort(folder, name[len(stem) :], frozenset(suffixes)), {})[stem] = f"{key}.{min(suffixes)}"
-    largest = sorted(sorts, key=lambda sort: -len(sorts[sort]))[:_COMPARED_SORTS]
+        groups.setdefault(_Pattern(folder, name[len(stem) :], frozenset(suffixes)), {})[stem] = f"{key}.{min(suffixes)}"
+    largest = sorted(groups, key=lambda pattern: -len(groups[pattern]))[:_COMPARED_PATTERNS]
     for one, other in combinations(largest, 2):
-        shared = sorts[one].keys() & sorts[other].keys()
-        if len(shared) >= max(_FEW, 0.9 * len(sorts[other])) and _belong_together(one, other):
+        shared = groups[one].keys() & groups[other].keys()
+        if len(shared) >= max(_FEW, 0.9 * len(groups[other])) and _belong_together(one, other):
             return (
-                f"{sorts[one][min(shared)]} and {sorts[other][min(shared)]}, and others like them, become separate "
+                f"{groups[one][min(shared)]} and {groups[other][min(shared)]}, and others like them, become separate "
                 "records. If they belong together, give them one folder and name and differing suffixes, and pack them "
                 "with `tar --sort=name`."
             )
     return None
 
 
-def _belong_together(one: _Sort, other: _Sort) -> bool:
+def _belong_together(one: _Pattern, other: _Pattern) -> bool:
     """Class folders have the same names too, as in cat/1.jpg and dog/1.png."""
     if any(medium >= one.suffixes | other.suffixes for medium in (_PICTURES, _SOUNDS)):
         return one.is_annotation != other.is_annotation

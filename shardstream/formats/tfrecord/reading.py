@@ -24,6 +24,7 @@ from shardstream.formats.tfrecord.layout import RECORD, decode_layout
 from shardstream.native.codec import OFFSET_BITS
 from shardstream.runtime.memory import Allocate, from_heap
 from shardstream.runtime.threads import Map
+from shardstream.storage import folder_of
 
 _INDEX_CACHE_BYTES = 24 * 2**20
 _KEPT_DECODERS = 64
@@ -117,7 +118,7 @@ class TFRecordWindow:
         self._groups = np.array([numbers.setdefault(fetched.decoder, len(numbers)) for fetched in self._fetched])
         self._decoders = list(numbers)
         if self._reader.partitions:
-            folders = [fetched.shard.path[: fetched.shard.path.rfind("/") + 1] for fetched in self._fetched]
+            folders = [folder_of(fetched.shard.path) for fetched in self._fetched]
             self._paths, self._path_numbers = np.unique(np.array(folders, object), return_inverse=True)
 
     def take(self, rows: slice | np.ndarray) -> Columns:

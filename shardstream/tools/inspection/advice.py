@@ -17,6 +17,7 @@ from shardstream.formats.files import listed_entries
 from shardstream.formats.traits import FORMATS
 from shardstream.order.runs import BLOCKS_A_WINDOW
 from shardstream.order.settings import OrderSettings, Shuffle, record_bytes
+from shardstream.storage import folder_of
 from shardstream.tools.inspection.cost import is_compressed
 from shardstream.tools.inspection.dryrun import DryRun
 from shardstream.tools.inspection.statistics import Statistics
@@ -67,7 +68,7 @@ class Adviser:
         paths = {entry["path"] for entry in manifest.entries}
         if self._format.loose:
             pages = manifest.shards() if not manifest.version else ()  # a saved listing would have to be fetched
-            paths = {e.path[: e.path.rfind("/") + 1] for page in pages for e in listed_entries(catalog, page)}
+            paths = {folder_of(e.path) for page in pages for e in listed_entries(catalog, page)}
         if text := splits_advice(catalog.data, paths):
             yield Advice("several-splits", text)
 
